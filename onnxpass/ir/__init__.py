@@ -1,0 +1,1 @@
+"""The intermediate representation: graphs, values, types, tensors and the undo journal."""
