@@ -1,0 +1,1 @@
+"""From ONNX files and protos to the IR, and back."""

@@ -1,0 +1,71 @@
+"""Checking a lowered model, and blaming a pass only for what it broke."""
+
+from __future__ import annotations
+
+import warnings
+
+import onnx
+
+from onnxpass.analysis.facts import NotKnown
+from onnxpass.analysis.generic import SCHEMA_ERRORS, infer_by_schema
+from onnxpass.analysis.inference import Frame
+from onnxpass.errors import InvalidModelError, OnnxpassWarning, one_line
+from onnxpass.io.lower import Skeleton, lower
+from onnxpass.ir.graph import Node
+from onnxpass.ir.module import Module
+
+
+def lower_checked(module: Module) -> Skeleton:
+    """Lower `module`. A new fault is an error, and one that it was loaded with is a warning."""
+    skeleton = lower(module)
+    fault = checker_fault(skeleton.proto)
+    if fault is None:
+        return skeleton
+    faults = node_faults(module)
+    inherited = None
+    if module.origin is not None:
+        with module.journal.visiting(module.origin):
+            inherited = checker_fault(lower(module).proto)
+            old_faults = node_faults(module) if inherited else {}
+        # A node that was rebuilt from a faulty one is not to blame either.
+        old_ops = {node.op_type for node in old_faults}
+        faults = {node: text for node, text in faults.items() if node.op_type not in old_ops}
+    for node, text in faults.items():
+        raise InvalidModelError(f"{_blamed(node)} is invalid: {text}")
+    if inherited is None:
+        named = (node for node in module.walk() if node.name and f": {node.name}" in fault)
+        culprit = max(named, key=lambda node: len(node.name), default=None)
+        raise InvalidModelError(
+            f"{_blamed(culprit) if culprit else 'the model'} is invalid: {fault}"
+        )
+    message = f"the model was loaded with a fault that onnx's checker reports: {inherited}"
+    warnings.warn(message, OnnxpassWarning, stacklevel=3)
+    return skeleton
+
+
+def checker_fault(proto: onnx.ModelProto) -> str | None:
+    """The first fault that onnx's checker finds."""
+    try:
+        onnx.checker.check_model(proto, full_check=True)
+    except SCHEMA_ERRORS as error:
+        return one_line(error)
+    return None
+
+
+def node_faults(module: Module) -> dict[Node, str]:
+    """Each node that does not fit its schema, given the inferred types of its inputs."""
+    frame, faults = Frame(), {}
+    for node in module.walk():
+        if node.signature is None and not node.domain and not module.callee(node):
+            faults[node] = f"opset {node.graph.opsets.get('')} has no op {node.op_type}"
+        try:
+            infer_by_schema(frame.site(node))
+        except NotKnown:
+            continue
+        except SCHEMA_ERRORS as error:
+            faults[node] = one_line(error)
+    return faults
+
+
+def _blamed(node: Node) -> str:
+    return f"{node}, last touched by the pass {node.touched_by}," if node.touched_by else f"{node}"

@@ -1,0 +1,112 @@
+"""Reading external data, lazily and only from the model's own folder."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import BinaryIO, ClassVar
+
+import onnx
+
+from onnxpass.errors import FileError
+from onnxpass.ir.tensors import Extent, Tensor
+from onnxpass.ir.types import DType
+
+
+class DataFile:
+    """A file of weights. It is opened for each read, since a model may have thousands."""
+
+    _in_use: ClassVar[weakref.WeakSet[DataFile]] = weakref.WeakSet()
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        status = path.stat()
+        self.size = status.st_size
+        self._identity = _identity(status)
+        self._held: BinaryIO | None = None
+        self._in_use.add(self)
+
+    def read(self, offset: int, length: int) -> bytes:
+        """These bytes of the file as it was when the model was loaded."""
+        if self._held is not None:
+            self._held.seek(offset)
+            return self._held.read(length)
+        with self._open() as file:
+            file.seek(offset)
+            return file.read(length)
+
+    @classmethod
+    def hold_all(cls, path: Path) -> None:
+        """Keep a file that is about to be removed readable for the models loaded from it."""
+        identity = _identity(path.stat())
+        for file in list(cls._in_use):
+            if file._identity == identity and file._held is None:
+                file._held = file._open()
+                weakref.finalize(file, file._held.close)
+
+    def _open(self) -> BinaryIO:
+        try:
+            if _identity(self.path.stat()) != self._identity:
+                raise FileError(f"the weights in {self.path} changed after the model was loaded")
+            return self.path.open("rb")
+        except OSError as error:
+            raise FileError(f"cannot read the weights in {self.path}: {error.strerror}") from error
+
+
+class TensorReader:
+    """Turns the TensorProtos of one model into lazy tensors."""
+
+    def __init__(self, model_path: Path | None) -> None:
+        self._model_path = model_path
+        self.files: dict[str, DataFile] = {}
+
+    def __call__(self, proto: onnx.TensorProto) -> Tensor:
+        if not 0 < proto.data_type <= max(DType) or any(size < 0 for size in proto.dims):
+            raise FileError(f"tensor {proto.name!r} has no valid data type and shape")
+        if proto.data_location != onnx.TensorProto.EXTERNAL:
+            return Tensor(proto)
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        location, offset = entries.get("location", ""), entries.get("offset", "0")
+        if not offset.isdecimal():
+            raise FileError(f"tensor {proto.name!r} has the invalid data offset {offset!r}")
+        if location not in self.files:
+            self.files[location] = DataFile(self._locate(location, proto.name))
+        file = self.files[location]
+        tensor = Tensor(proto, Extent(file, int(offset)))
+        if entries.get("length", str(tensor.nbytes)) not in (str(tensor.nbytes), "0"):
+            raise FileError(
+                f"tensor {proto.name!r} states {entries['length']!r} bytes of data, "
+                f"but {tensor.type} takes {tensor.nbytes}"
+            )
+        if int(offset) + tensor.nbytes > file.size:
+            raise FileError(
+                f"the weights file {location!r} is too short: it has {file.size} bytes, and tensor "
+                f"{proto.name!r} ends at {int(offset) + tensor.nbytes}. Was its download cut off?"
+            )
+        return tensor
+
+    def _locate(self, location: str, tensor: str) -> Path:
+        subject = f"tensor {tensor!r} has its data in {location!r}"
+        if self._model_path is None:
+            raise FileError(
+                f"{subject}. Load the model by its path, so that the file can be found."
+            )
+        if PurePosixPath(location).is_absolute() or PureWindowsPath(location).anchor:
+            raise FileError(f"{subject}, an absolute path. It must be relative to the model.")
+        if ".." in PureWindowsPath(location).parts:
+            raise FileError(f"{subject}, which leaves the model's folder through '..'")
+        path = self._model_path.parent / location
+        if "\0" in location or not path.is_file():
+            raise FileError(
+                f"{subject}, which is missing from {self._model_path.parent.absolute()}"
+            )
+        # In the Hugging Face cache both are links, and their targets share a folder.
+        folders = self._model_path.parent.resolve(), self._model_path.resolve().parent
+        if not any(map(path.resolve().is_relative_to, folders)):
+            raise FileError(f"{subject}, a link that leads out of the model's folder")
+        return path.resolve()
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,0 +1,113 @@
+"""Parsing a model file, and saying what it is when it is not one."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+
+import onnx
+from google.protobuf import json_format, text_format
+from google.protobuf.message import DecodeError
+
+from onnxpass.errors import FileError, one_line
+
+_TEXT_FORMATS = frozenset({"json", "onnxtxt", "textproto"})
+_PARSE_ERRORS = (
+    DecodeError,
+    json_format.Error,
+    text_format.Error,
+    onnx.parser.ParseError,
+    ValueError,
+    RecursionError,
+)
+_CONVERT = "Convert it with `onnxpass convert`."
+_EXPORT = "Export it with torch.onnx.export."
+_SIGNATURES = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`.",
+    b"<!doctype": "is an HTML page, not a model. Download the raw file.",
+    b"<html": "is an HTML page, not a model. Download the raw file.",
+    b"\x89hdf": f"is a Keras (HDF5) file, not an ONNX model. {_CONVERT}",
+    b"\x80\x02": f"is a PyTorch (pickle) file, not an ONNX model. {_EXPORT}",
+    b"\x80\x04": "is a Python pickle, not an ONNX model.",
+    b"\x80\x05": "is a Python pickle, not an ONNX model.",
+    b"\x1f\x8b": "is a gzip archive. Unpack it first.",
+    b"bzh": "is a bzip2 archive. Unpack it first.",
+    b"\xfd7zxz": "is an xz archive. Unpack it first.",
+    b"7z\xbc\xaf": "is a 7-Zip archive. Unpack it first.",
+    b"\x93numpy": "is a numpy array, not a model.",
+    b"gguf": "is a GGUF file, not an ONNX model.",
+}
+
+
+def file_format(path: Path) -> str:
+    """onnx's name for the format that the file's suffix stands for."""
+    name = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+    return name if name in _TEXT_FORMATS else "protobuf"
+
+
+def read_proto(path: Path) -> onnx.ModelProto:
+    """Parse a model file, and leave its external data unread."""
+    try:
+        if path.is_file() and path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+            with path.open("rb") as file:
+                cause = _recognize(file.read(4096)) or "is over 2 GB, which no ONNX file can be."
+            raise FileError(f"{path} {cause}")
+        data = path.read_bytes()
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from error
+    return parse_proto(data, str(path), file_format(path))
+
+
+def parse_proto(data: bytes, subject: str, form: str = "protobuf") -> onnx.ModelProto:
+    """Parse a model. `subject` names it in an error."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The onnxtxt format is experimental")
+            content = data if form == "protobuf" else data.decode("utf-8-sig")
+            proto = onnx.load_model_from_string(content, form)
+    except _PARSE_ERRORS as error:
+        detail = (
+            error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
+        )
+        if "depth" in str(detail).lower():
+            cause = "nests bodies deeper than protobuf allows, which is about 30 levels."
+        elif form == "protobuf":
+            cause = "is cut short or damaged, or is not an ONNX model."
+        else:
+            cause = f"is not valid {form}: {one_line(ValueError(detail))}"
+        raise FileError(f"{subject} {_recognize(data[:4096]) or cause}") from error
+    require_whole(proto, subject, _recognize(data[:4096]))
+    return proto
+
+
+def require_whole(proto: onnx.ModelProto, subject: str, cause: str | None = None) -> None:
+    """Refuse what parses, yet is only the start of a model or some other message."""
+    if not proto.HasField("graph"):
+        raise FileError(f"{subject} {cause or 'has no graph: it is cut short, or is not a model.'}")
+    if proto.ir_version < 3:
+        raise FileError(f"{subject} has IR version {proto.ir_version}; 3 is the oldest supported.")
+    if not proto.opset_import:
+        raise FileError(f"{subject} names no opset: it is probably cut short.")
+
+
+def _recognize(head: bytes) -> str | None:
+    if not head.strip():
+        return "is empty."
+    if head[4:8] == b"ORTM":
+        return (
+            "is in onnxruntime's .ort format, which cannot be edited. Use the .onnx it came from."
+        )
+    if head[4:8] == b"TFL3":
+        return "is a TensorFlow Lite file, not an ONNX model."
+    if head[257:262] == b"ustar":
+        return "is a tar archive. Unpack it first."
+    if head[8:10] == b'{"':
+        return "is a safetensors file, which holds weights but no graph."
+    if head.startswith(b"PK\x03\x04"):
+        if b"data.pkl" in head or b"/data/" in head:
+            return f"is a PyTorch file, not an ONNX model. {_EXPORT}"
+        if b"keras_version" in head:
+            return f"is a Keras file, not an ONNX model. {_CONVERT}"
+        return "is a zip archive. Unpack it first."
+    start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    return next((cause for magic, cause in _SIGNATURES.items() if start.startswith(magic)), None)

@@ -1,0 +1,123 @@
+"""The model that users and passes hold: the IR with inference, loading and saving attached."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+
+from onnxpass.analysis import declarations
+from onnxpass.analysis.inference import Inference
+from onnxpass.errors import InvalidModelError, UsageError
+from onnxpass.io import write
+from onnxpass.io.check import lower_checked
+from onnxpass.io.external import DataFile, TensorReader
+from onnxpass.io.lift import lift
+from onnxpass.io.lower import MAX_PROTO_BYTES, lower
+from onnxpass.io.read import parse_proto, read_proto, require_whole
+from onnxpass.ir.module import Module
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+DEFAULT_OPSET = 21
+"""The opset of a new model: one that every supported onnxruntime runs, and most others."""
+
+
+class Model(Module):
+    """An ONNX model. `load` reads one, and `Model()` starts an empty one for a `Builder`."""
+
+    data_files: tuple[DataFile, ...] = ()
+    """The external data that the model was loaded with."""
+
+    def __init__(self, opset: int = DEFAULT_OPSET) -> None:
+        super().__init__()
+        if not 1 <= opset <= onnx.defs.onnx_opset_version():
+            raise UsageError(f"there is no opset {opset}")
+        vars(self).update(
+            inference=Inference(self),
+            opsets={"": opset},
+            ir_version=max(oldest_ir_version(opset), 4),
+            producer_name="onnxpass",
+        )
+
+    def to_proto(self) -> onnx.ModelProto:
+        """Lower the model, checked and with all its weights inside."""
+        with gc_paused():
+            return lower_checked(self).fill()
+
+    def transform_proto(self, transform: Callable[[onnx.ModelProto], onnx.ModelProto]) -> None:
+        """Replace the model by what a function makes of its proto, as one undoable change.
+
+        Tensors of 1 KB or more reach the function as stubs: external data whose location starts
+        with "#". Those that come back get their data again. No old Node or Value stays valid.
+        """
+        with gc_paused():
+            skeleton = lower(self)
+            lift(transform(skeleton.proto), self, skeleton.tensor)
+
+    def refresh_annotations(self) -> None:
+        """Restate the stored types of inner values and bodies, which may be stale, as inferred."""
+        declarations.refresh_annotations(self)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{value.name}: {value.type}" for value in self.graph.inputs)
+        outputs = ", ".join(f"{output.name}: {output.type}" for output in self.graph.outputs)
+        return f"Model(({inputs}) -> ({outputs}), opset {self.opset})"
+
+
+def load(source: Source) -> Model:
+    """Lift a model from a path, from bytes or from a ModelProto, which is left alone."""
+    path = None
+    if isinstance(source, onnx.ModelProto):
+        require_whole(source, "the model")
+        proto = onnx.ModelProto()
+        proto.CopyFrom(source)
+    elif isinstance(source, bytes):
+        proto = parse_proto(source, "the model")
+    else:
+        path = Path(source)
+        proto = read_proto(path)
+    model, reader = Model(), TensorReader(path)
+    with gc_paused(), model.journal.paused():
+        try:
+            lift(proto, model, reader)
+        except InvalidModelError as error:
+            raise InvalidModelError(f"{path or 'the model'} is invalid: {error}") from error
+        model.data_files = tuple(reader.files.values())
+        model.origin = model.journal.position
+    return model
+
+
+def save(model: Model, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
+    """Check the model and write it, in the format that the suffix names.
+
+    Weights go to a file beside it if `external_data` is true; by default, if they came from one
+    or exceed 2 GB. A save that fails leaves the earlier model and its data whole.
+    """
+    with gc_paused():
+        skeleton = lower_checked(model)
+    if external_data is None:
+        external_data = bool(model.data_files) or skeleton.nbytes > MAX_PROTO_BYTES
+    write.write_model(skeleton, Path(path), external=external_data)
+
+
+def oldest_ir_version(opset: int) -> int:
+    """The first IR version whose files could have this standard opset."""
+    return min(row[1] for row in onnx.helper.VERSION_TABLE if row[2] >= opset)
+
+
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    """Stop the cycle collector, which would scan a growing graph again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
