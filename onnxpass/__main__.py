@@ -1,0 +1,7 @@
+"""`python -m onnxpass`."""
+
+import sys
+
+from onnxpass.cli import main
+
+sys.exit(main())

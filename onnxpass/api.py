@@ -1,0 +1,132 @@
+"""The public API. `onnxpass` hands these names out on first use, so that it imports quickly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx
+
+from onnxpass import dims, report
+from onnxpass.analysis.facts import Facts, NotKnown, Site, infers
+from onnxpass.analysis.layout import slice_extent
+from onnxpass.dims import Dim
+from onnxpass.errors import (
+    FileError,
+    InvalidModelError,
+    OnnxpassError,
+    OnnxpassWarning,
+    PassError,
+    RunError,
+    UsageError,
+    VerificationError,
+    did_you_mean,
+)
+from onnxpass.ir.builder import Builder
+from onnxpass.ir.graph import Graph, Node, Output, Use, Value, remove_if_unused
+from onnxpass.ir.module import Function
+from onnxpass.ir.tensors import Array, Tensor
+from onnxpass.ir.types import DType, OtherType, Shape, TensorType, Type, types_conflict
+from onnxpass.model import Model, Source, load, oldest_ir_version, save
+from onnxpass.pipeline.manager import Context, run
+from onnxpass.pipeline.passes import Edit, Pass, Repeat, RulePass
+from onnxpass.pipeline.registry import Registry, registry
+from onnxpass.pipeline.result import Hooks, Result, Step
+from onnxpass.pipeline.text import parse_pipeline
+from onnxpass.report import *  # noqa: F403
+from onnxpass.rewrite.driver import Rewrite
+from onnxpass.rewrite.patterns import Pattern, constants, op, optional, variables
+from onnxpass.rewrite.rules import Replacement, Rule, rule
+from onnxpass.runtime import latency
+from onnxpass.runtime.compare import Tolerance
+from onnxpass.runtime.feeds import Feeds, FeedSource
+from onnxpass.runtime.latency import *  # noqa: F403
+from onnxpass.runtime.runner import Outputs, Runner, Runtime
+from onnxpass.runtime.verify import Case, Contract, Trial, Verdict
+
+__all__ = [
+    "Array",
+    "Builder",
+    "Case",
+    "Context",
+    "Contract",
+    "DType",
+    "Dim",
+    "Edit",
+    "Facts",
+    "Feeds",
+    "FileError",
+    "Function",
+    "Graph",
+    "Hooks",
+    "InvalidModelError",
+    "Model",
+    "Node",
+    "NotKnown",
+    "OnnxpassError",
+    "OnnxpassWarning",
+    "OtherType",
+    "Output",
+    "Outputs",
+    "Pass",
+    "PassError",
+    "Pattern",
+    "Registry",
+    "Repeat",
+    "Replacement",
+    "Result",
+    "Rewrite",
+    "Rule",
+    "RulePass",
+    "RunError",
+    "Runner",
+    "Runtime",
+    "Shape",
+    "Site",
+    "Step",
+    "Tensor",
+    "TensorType",
+    "Tolerance",
+    "Trial",
+    "Type",
+    "UsageError",
+    "Use",
+    "Value",
+    "Verdict",
+    "VerificationError",
+    "constants",
+    "did_you_mean",
+    "dims",
+    "infers",
+    "load",
+    "oldest_ir_version",
+    "op",
+    "optimize",
+    "optional",
+    "parse_pipeline",
+    "registry",
+    "remove_if_unused",
+    "rule",
+    "run",
+    "save",
+    "slice_extent",
+    "types_conflict",
+    "variables",
+]
+__all__ += report.__all__
+__all__ += latency.__all__
+
+
+def optimize(
+    source: Source,
+    *,
+    verify: bool = True,
+    target: str = "onnx",
+    opset: int | None = None,
+    feeds: FeedSource | Iterable[FeedSource] = (),
+) -> onnx.ModelProto:
+    """An optimized copy of a model. `load`, `run` and `save` offer more, and pass 2 GB."""
+    model = load(source)
+    run(
+        model, registry().create("optimize", target=target, opset=opset), feeds=feeds, verify=verify
+    )
+    return model.to_proto()

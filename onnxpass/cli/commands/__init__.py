@@ -1,0 +1,1 @@
+"""The commands that are not passes. Each has `configure(parser)` and `execute(args)`."""

@@ -1,0 +1,115 @@
+"""Finding the command, and turning errors and warnings into lines and exit statuses."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from onnxpass._version import __version__
+from onnxpass.cli.parser import Parser
+from onnxpass.errors import OnnxpassError, UsageError, did_you_mean, printable
+
+# Each but optimize, which is a pass, is a module of `commands`, with `configure` and `execute`.
+COMMANDS = {
+    "optimize": "Make a model smaller or faster, and verify it",
+    "run": "Run a pipeline of passes",
+    "merge": "Join models in series or side by side",
+    "passes": "List the passes; each is also a command",
+    "info": "Summarize a model",
+    "print": "Show the graph as text",
+    "view": "Open a model in Netron",
+    "check": "List all that is wrong with a model",
+    "diff": "Compare two models, by structure and by value",
+    "bench": "Measure and compare latency",
+    "convert": "Import a Keras model",
+}
+_HELP = """\
+usage: onnxpass COMMAND [options]
+
+Edit, optimize, verify and measure ONNX models.
+
+commands:
+{commands}
+  PASS-NAME  Run one pass, as in `onnxpass prune-outputs IN -o OUT --keep logits`
+
+options:
+  --plugin FILE.py  Add the passes that a Python file defines
+  --version         Show the version
+
+`onnxpass COMMAND --help` shows a command's options.
+Exit status: 0 done; 1 refused, failed verification or different; 2 wrong usage or a bad file."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        except OnnxpassError as error:
+            if os.environ.get("ONNXPASS_TRACEBACK"):
+                raise
+            _say("error", error)
+            return 2 if isinstance(error, UsageError) else 1
+        except MemoryError:
+            _say("error", "out of memory")
+            return 1
+        except KeyboardInterrupt:
+            _say("error", "interrupted")
+            return 128 + signal.SIGINT
+        except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+        except SystemExit as done:  # argparse has printed a command's help.
+            return int(done.code or 0)
+
+
+def _dispatch(words: list[str]) -> int:
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    early.add_argument("--plugin", action="append", default=[])
+    try:
+        common, words = early.parse_known_args(words)
+    except argparse.ArgumentError as error:
+        raise UsageError(str(error)) from None
+    if not words:
+        raise UsageError("name a command. `onnxpass --help` lists them.")
+    name, *rest = words
+    if name in ("-h", "--help", "help"):
+        print(_HELP.format(commands="\n".join(f"  {k:10} {v}" for k, v in COMMANDS.items())))
+        return 0
+    if name == "--version":
+        print(f"onnxpass {__version__}")
+        return 0
+    if common.plugin or name not in COMMANDS or name in ("optimize", "run", "passes"):
+        passes = _load_passes(common.plugin)
+    if name in COMMANDS and name != "optimize":
+        command = importlib.import_module(f"onnxpass.cli.commands.{name}")
+        parser = Parser(name, command.__doc__)
+        command.configure(parser)
+        return int(command.execute(parser.parse(rest)))
+    if name.replace("-", "_") not in passes:
+        known = [*COMMANDS, *(other.replace("_", "-") for other in passes)]
+        raise UsageError(f"there is no command or pass {name!r}.{did_you_mean(name, known)}")
+    from onnxpass.cli.pass_command import run_pass_command
+
+    return run_pass_command(name.replace("-", "_"), rest)
+
+
+def _load_passes(plugins: list[str]) -> list[str]:
+    from onnxpass.pipeline.registry import registry
+
+    passes = registry()
+    for path in dict.fromkeys(plugins):
+        passes.add_file(path)
+    for name in COMMANDS.keys() & passes.keys() - {"optimize", "merge"}:
+        raise UsageError(f"the pass {name!r} of {passes[name].__module__} has a command's name")
+    return list(passes)
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"{kind}: {printable(message)}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Passes, their registry, pipeline text, and the manager that runs and verifies them."""

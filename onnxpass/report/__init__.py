@@ -1,0 +1,3 @@
+"""Showing models and results: in the terminal, as JSON and as HTML."""
+
+__all__: list[str] = []

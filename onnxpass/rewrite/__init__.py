@@ -1,0 +1,1 @@
+"""The pattern language, its matcher and the worklist driver."""

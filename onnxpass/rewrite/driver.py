@@ -1,0 +1,147 @@
+"""The worklist driver, which applies rules until none applies any more."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from onnxpass.errors import OnnxpassError, PassError
+from onnxpass.ir.graph import Node, Value, remove_if_unused
+from onnxpass.ir.module import Module
+from onnxpass.ir.types import types_conflict
+from onnxpass.rewrite.matcher import Matcher
+from onnxpass.rewrite.rules import Rule
+
+# Rules that need more applications than this are taken to undo each other.
+_REWRITES_PER_NODE = 20
+_SPARE_REWRITES = 1000
+_PROGRESS_STEP = 500
+_FEW_USERS = 4
+
+
+class RuleError(PassError):
+    """A rule raised, or built something that cannot stand in for the old value."""
+
+    def __init__(self, rule: str, root: Node, cause: str) -> None:
+        super().__init__(f"the rule {rule} failed at {root}: {cause}")
+        self.rule = rule
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A rule application that is about to be made. Old and new nodes are both in the graph."""
+
+    rule: str
+    matched: tuple[Node, ...]
+    replacements: Mapping[Value, Value]
+
+
+class Observer(Protocol):
+    """Who is told what the driver does."""
+
+    def on_rewrite(self, rewrite: Rewrite) -> None: ...
+    def on_progress(self, done: int, total: int) -> None: ...
+
+
+class Driver:
+    """Applies a set of rules, in the order given, to every node of a model."""
+
+    def __init__(self, module: Module, rules: Sequence[Rule], observer: Observer) -> None:
+        self._module, self._rules, self._observer = module, rules, observer
+        self._by_op: dict[str, list[Rule]] = {}
+        self._matcher = Matcher()
+        self._fired: list[str] = []
+        self._budget = 0
+
+    def run(self) -> int:
+        """Sweep until nothing changes, and return the number of rewrites."""
+        while True:
+            nodes, before = list(self._module.walk()), len(self._fired)
+            self._budget = self._budget or _SPARE_REWRITES + _REWRITES_PER_NODE * len(nodes)
+            self._sweep(nodes)
+            if len(self._fired) == before:
+                return before
+
+    def _sweep(self, nodes: list[Node]) -> None:
+        # Going in graph order means that inference, being lazy, sees each node about once.
+        places = {node: place for place, node in enumerate(nodes)}
+        heap = [(place, node.id, node) for place, node in enumerate(nodes)]
+        queued = set(nodes)
+        while heap:
+            place, _, node = heapq.heappop(heap)
+            queued.remove(node)
+            if place % _PROGRESS_STEP == 0:
+                self._observer.on_progress(place, len(nodes))
+            if not any(value.user_count for value in node.graph.topology.targets(node)):
+                continue
+            for neighbour in self._visit(node):
+                if neighbour not in queued and not neighbour.is_return:
+                    queued.add(neighbour)
+                    entry = places.setdefault(neighbour, place), neighbour.id, neighbour
+                    heapq.heappush(heap, entry)
+
+    def _visit(self, node: Node) -> list[Node]:
+        """Apply the first rule that fits, and return the nodes to look at again."""
+        if node.op_type not in self._by_op:
+            fitting = (r for r in self._rules if r.root_ops is None or node.op_type in r.root_ops)
+            self._by_op[node.op_type] = list(fitting)
+        journal, first_new = self._module.journal, next(self._module.ids)
+        for rule in self._by_op[node.op_type]:
+            position = journal.position
+            try:
+                found = rule.attempt(node, self._matcher)
+                if found is None:
+                    continue
+                rewrite = Rewrite(rule.name, tuple(dict.fromkeys(found[0].nodes)), found[1])
+                where = repr(node)
+                neighbours = self._commit(rewrite, position, first_new)
+            except Exception as error:  # A rule is anybody's code.
+                journal.rollback(position)
+                cause = str(error) if isinstance(error, OnnxpassError) else repr(error)
+                raise RuleError(rule.name, node, cause) from error
+            journal.mark(rule.name, where)
+            self._count(rule)
+            return neighbours
+        return []
+
+    def _commit(self, rewrite: Rewrite, position: int, first_new: int) -> list[Node]:
+        for old, new in rewrite.replacements.items():
+            if types_conflict(old.type, new.type):
+                raise PassError(f"it replaces {old.type} by {new.type}")
+        self._observer.on_rewrite(rewrite)
+        made = list(dict.fromkeys(self._module.journal.subjects_since(position)))
+        neighbours = [item for item in made if isinstance(item, Node)]
+        built = [v for node in neighbours for v in node.results]
+        built += (item for item in made if isinstance(item, Value))
+        for old, new in rewrite.replacements.items():
+            uses = [use for use in old.uses if use.node.id < first_new]
+            if new.id > first_new:
+                _inherit(old, new, first_new)
+            old.replace_uses(new, uses)
+            neighbours += (use.node for use in uses)
+        for survivor in remove_if_unused([*built, *rewrite.replacements]):
+            # With a reader less, it may now be the inside of a match.
+            if survivor.user_count <= _FEW_USERS:
+                neighbours += survivor.users
+        return neighbours
+
+    def _count(self, rule: Rule) -> None:
+        self._fired.append(rule.name)
+        if len(self._fired) > self._budget:
+            busiest = ", ".join(Counter(self._fired[-_SPARE_REWRITES // 10 :]))
+            raise PassError(f"after {self._budget} rewrites these rules still fire: {busiest}")
+
+
+def _inherit(old: Value, new: Value, first_new: int) -> None:
+    """Give a new value, and its node, the names by which users know the old ones."""
+    new.name = old.name
+    before, after = old.producer, new.producer
+    if before and after and after.id > first_new and not after.name:
+        after.name, after.doc_string, after.metadata = (
+            before.name,
+            before.doc_string,
+            before.metadata,
+        )

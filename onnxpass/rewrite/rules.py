@@ -1,0 +1,181 @@
+"""Rules: a pattern, and a function that builds the replacement."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from onnxpass.errors import UsageError
+from onnxpass.ir.builder import Builder
+from onnxpass.ir.graph import Node, Value
+from onnxpass.rewrite.matcher import Match, Matcher
+from onnxpass.rewrite.patterns import AnyOf, Guarded, Op, Pattern, Var
+
+Replacement: TypeAlias = Value | Node | Sequence[Value | None] | Mapping[Value, Value] | None
+"""New values for the roots' results: one, a node's, several, or a mapping from old to new."""
+
+
+class Rule:
+    """A rewrite that keeps the values. The `rule` decorator makes one."""
+
+    def __init__(
+        self,
+        patterns: Sequence[Pattern],
+        build: Callable[..., Replacement],
+        *,
+        since_opset: int = 0,
+        shared: bool = False,
+    ) -> None:
+        self.name = build.__name__
+        self.__doc__ = inspect.getdoc(build)
+        self._patterns, self._build = patterns, build
+        self._since_opset, self._shared = since_opset, shared
+        self._parameters = list(inspect.signature(build).parameters)[1:]
+        named = (
+            part for p in patterns for part in p.parts() if isinstance(part, Var | Op | Guarded)
+        )
+        if unbound := set(self._parameters) - {part.name for part in named} - {"root"}:
+            raise UsageError(f"the pattern of rule {self.name} does not bind {min(unbound)!r}")
+        self.root_ops = _root_ops(patterns[0])
+        """The op types at which a match can start, or None for any."""
+
+    def attempt(self, root: Node, matcher: Matcher) -> tuple[Match, dict[Value, Value]] | None:
+        """Build the replacement for the first match at `root` that the function accepts."""
+        start = Match({"root": root}, ())
+        if root.graph.opsets.get("", 0) < self._since_opset:
+            matcher.miss(start, lambda: f"the rule needs opset {self._since_opset}")
+            return None
+        journal = root.journal
+        for match, roots in self._matches(self._patterns, root, start, matcher):
+            if not self._shared and (user := _outside_user(match, roots)):
+                matcher.miss(match, lambda: f"{user[0]} is also needed by {user[1]}")
+                continue
+            position = journal.position
+            arguments: dict[str, Any] = {
+                name: match.bindings.get(name) for name in self._parameters
+            }
+            replacements = _paired(self._build(Builder(root.graph), **arguments), roots)
+            if replacements and not _makes_cycle(replacements):
+                return match, replacements
+            journal.rollback(position)
+            done = Match(match.bindings, (*match.nodes, root))
+            matcher.miss(done, lambda: "the pattern matches, but the rule's function declines")
+        return None
+
+    def explain(self, root: Node) -> str:
+        """Why this rule does not apply at `root`, going by the match that got furthest."""
+        matcher, position = Matcher(explain=True), root.journal.position
+        try:
+            applies = self.attempt(root, matcher)
+        finally:
+            root.journal.rollback(position)
+        reason = matcher.nearest_miss[1] or "the pattern does not match"
+        return (
+            f"{self.name} applies at {root}" if applies else f"{self.name} misses {root}: {reason}"
+        )
+
+    def _matches(
+        self, patterns: Sequence[Pattern], root: Node, start: Match, matcher: Matcher
+    ) -> Iterator[tuple[Match, list[Node]]]:
+        for match in matcher.value(patterns[0], next(iter(root.results), None), start):
+            if len(patterns) == 1:
+                yield match, [root]
+                continue
+            for other in _nodes_after(match, patterns[1]):
+                if other.graph is root.graph:
+                    for found, roots in self._matches(patterns[1:], other, match, matcher):
+                        yield found, [root, *roots]
+
+    def __repr__(self) -> str:
+        return f"Rule({self.name})"
+
+
+def rule(
+    *patterns: Pattern, since_opset: int = 0, shared: bool = False
+) -> Callable[[Callable[..., Replacement]], Rule]:
+    """Turn a function into a rule. It gets a `Builder`, then the pattern's names that it asks for.
+
+    The name `root` is always the node to be replaced. The function returns the new value, or None
+    to decline; what it built is then undone. Several patterns, which share a name, match several
+    roots at once, and the function returns a value for each. Unless `shared` is true, a rule
+    does not apply while other nodes need an inner result, because work would be done twice.
+    """
+    return lambda build: Rule(patterns, build, since_opset=since_opset, shared=shared)
+
+
+def _root_ops(pattern: Pattern) -> frozenset[str] | None:
+    if isinstance(pattern, Guarded):
+        return _root_ops(pattern.inner)
+    if isinstance(pattern, AnyOf):
+        options = [_root_ops(option) for option in pattern.alternatives]
+        return None if None in options else frozenset().union(*filter(None, options))
+    if not isinstance(pattern, Op) or not pattern.op_types:
+        return None
+    is_product = pattern.chain is not None and pattern.chain[0] == "Mul"
+    return frozenset({"Mul", "Div"} if is_product else pattern.op_types)
+
+
+def _nodes_after(match: Match, pattern: Pattern) -> list[Node]:
+    """The nodes near enough to what `match` has bound to be the root of `pattern`."""
+    frontier = [v for v in match.bindings.values() if isinstance(v, Value) and v.constant is None]
+    found: dict[Node, None] = {}
+    for _ in (part for part in pattern.parts() if isinstance(part, Op)):
+        users = [user for value in frontier for user in value.users if user not in found]
+        found.update(dict.fromkeys(users))
+        frontier = [value for user in users for value in user.results]
+    return [node for node in found if node.results and node not in match.nodes]
+
+
+def _outside_user(match: Match, roots: list[Node]) -> tuple[Node, object] | None:
+    for node in match.nodes:
+        if node in roots:
+            continue
+        if node.graph is not roots[0].graph:
+            return node, "an outer scope"
+        for value in node.results:
+            for user in node.graph.topology.targets(value):
+                if user not in match.nodes:
+                    return node, user
+    return None
+
+
+def _paired(result: Replacement, roots: list[Node]) -> dict[Value, Value]:
+    """Old values with their replacements; empty if a result that is needed would get none."""
+    if result is None:
+        return {}
+    if isinstance(result, Mapping):
+        return {old: new for old, new in result.items() if old is not new and old.user_count}
+    news = (
+        [result]
+        if isinstance(result, Value)
+        else result.outputs
+        if isinstance(result, Node)
+        else result
+    )
+    olds = roots[0].outputs if len(roots) == 1 else [root.output for root in roots]
+    pairs = {
+        old: new for old, new in zip(olds, news, strict=False) if old and new and old is not new
+    }
+    needed = (value for root in roots for value in root.results if value.user_count)
+    return pairs if all(value in pairs for value in needed) else {}
+
+
+def _makes_cycle(replacements: dict[Value, Value]) -> bool:
+    """Whether one of several new values is computed from a value that is being replaced."""
+    if len(replacements) == 1:
+        return False
+    graph = next(iter(replacements)).graph
+    depth_of = graph.module.inference.depth_of
+    shallowest = min(map(depth_of, replacements))
+    pending: list[Any] = list(replacements.values())
+    seen = set(pending)
+    while pending:
+        vertex = pending.pop()
+        if vertex in replacements:
+            return True
+        if not isinstance(vertex, Value) or depth_of(vertex) > shallowest:
+            sources = [source for source in graph.topology.sources(vertex) if source not in seen]
+            seen.update(sources)
+            pending += sources
+    return False

@@ -1,0 +1,1 @@
+"""Running models in onnxruntime: feeds, comparison, verification and latency."""

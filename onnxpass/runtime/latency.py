@@ -1,0 +1,3 @@
+"""Measuring latency."""
+
+__all__: list[str] = []

@@ -1,0 +1,178 @@
+"""Contracts, which say how a result relates to its original, and running the two against one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from onnxpass.errors import RunError
+from onnxpass.runtime.compare import Comparison, Tolerance
+from onnxpass.runtime.feeds import Feeds
+from onnxpass.runtime.runner import Outputs, Runner
+
+_RANDOMNESS_TRIES = 8
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of verification."""
+
+    status: Literal["verified", "failed", "unverified"]
+    error: float = 0.0
+    """The largest difference in any output, relative to that output's magnitude."""
+    reason: str = ""
+    """Why it failed or could not be verified."""
+    notes: tuple[str, ...] = ()
+    runs: int = 0
+
+    def __add__(self, other: Verdict) -> Verdict:
+        """The verdict on two stages together: the worse one."""
+        worse = max(self, other, key=lambda v: ("verified", "unverified", "failed").index(v.status))
+        notes = tuple(dict.fromkeys(self.notes + other.notes))
+        error = max(self.error, other.error)
+        return Verdict(worse.status, error, worse.reason, notes, self.runs + other.runs)
+
+    def __str__(self) -> str:
+        detail = self.reason or f"largest error {self.error:.1e} in {self.runs} runs"
+        return "; ".join([f"{self.status}: {detail}", *self.notes])
+
+
+@dataclass
+class Trial:
+    """What a contract has at hand."""
+
+    before: Runner
+    after: Runner
+    given: Sequence[Feeds] = ()
+    """The user's feeds, and those that earlier edits made of them. Not all need fit."""
+
+    @functools.cached_property
+    def feeds(self) -> list[Feeds]:
+        """Feeds for the original: the user's, or else generated ones."""
+        return self.before.usable_feeds(self.given)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One run of the new model, with the outputs that it has to give."""
+
+    feeds: Feeds
+    expected: Outputs
+    select: Callable[[Outputs], Outputs] | None = None
+    """Picks from the new model's outputs the part that the contract speaks of."""
+
+
+class Contract:
+    """How the model after an edit relates to the one before. By default, the same values.
+
+    Override `new_feeds` and `expected` to start from feeds of the original, or else `cases`.
+    A `RunError` from these makes the verdict *unverified*.
+    """
+
+    def new_feeds(self, trial: Trial, feeds: Feeds) -> Feeds:
+        """The new model's inputs, given the original's."""
+        names = {port.name for port in trial.after.inputs}
+        return {name: value for name, value in feeds.items() if name in names}
+
+    def expected(self, trial: Trial, feeds: Feeds) -> Outputs:
+        """What the new model must return, given the original's inputs."""
+        names = {port.name for port in trial.after.outputs}
+        return {name: value for name, value in trial.before.run(feeds).items() if name in names}
+
+    def cases(self, trial: Trial) -> Iterable[Case]:
+        """The runs to make. A second call must give the same feeds."""
+        for feeds in trial.feeds:
+            yield Case(self.new_feeds(trial, feeds), self.expected(trial, feeds))
+
+
+@dataclass
+class Verifier:
+    """Holds a contract's cases, so that several candidates can be judged against them."""
+
+    contract: Contract
+    trial: Trial
+    tolerance: Tolerance
+    cases: list[Case] = field(default_factory=list)
+
+    def judge(self, candidate: Runner) -> Verdict:
+        """Run `candidate` on each case."""
+        try:
+            self.cases = self.cases or self._make_cases()
+        except RunError as error:
+            return Verdict("unverified", reason=f"the original does not run: {error}")
+        try:
+            verdicts = [self._judge_case(index, candidate) for index in range(len(self.cases))]
+        except RunError as error:
+            return Verdict("failed", reason=f"the result does not run: {error}")
+        finally:
+            candidate.close()
+        if not any(case.expected for case in self.cases):
+            return Verdict(
+                "unverified", reason="the result runs, but has nothing to be compared to"
+            )
+        return sum(verdicts, Verdict("verified"))
+
+    def _make_cases(self) -> list[Case]:
+        try:
+            return list(self.contract.cases(self.trial))
+        finally:
+            self.trial.before.close()  # One model at a time in the runtime.
+
+    def _judge_case(self, index: int, candidate: Runner) -> Verdict:
+        case = self.cases[index]
+        actual = _selected(case, candidate)
+        unchecked = (name for name in actual if name not in case.expected)
+        verdict = Verdict("verified", notes=tuple(f"{n!r} was only run" for n in unchecked), runs=1)
+        for name, expected in case.expected.items():
+            if name not in actual:
+                return Verdict("failed", reason=f"the output {name!r} is gone")
+            found = self.tolerance.compare(expected, actual[name])
+            if found.problem is None:
+                verdict += Verdict("verified", found.error)
+            elif self._is_random(index, name, found) and self._varies(case, name, candidate):
+                checked = "shape and type" if found.same_type else "presence"
+                verdict += Verdict("verified", notes=(f"{name!r} is random: {checked} only",))
+            else:
+                return Verdict("failed", found.error, f"in the output {name!r}, {found.problem}")
+        return verdict
+
+    def _is_random(self, index: int, name: str, found: Comparison) -> bool:
+        """Whether the original differs from itself in the way that the result does."""
+        trial = self.trial
+        if not trial.before.may_be_random and not trial.after.may_be_random:
+            return False
+        first = self.cases[index].expected[name]
+        for _ in range(_RANDOMNESS_TRIES):
+            again = self.tolerance.compare(
+                first, list(self.contract.cases(trial))[index].expected[name]
+            )
+            if again.problem and (found.same_type or not again.same_type):
+                return True
+        return False
+
+    def _varies(self, case: Case, name: str, candidate: Runner) -> bool:
+        first = _selected(case, candidate)[name]
+        others = (_selected(case, candidate)[name] for _ in range(4 * _RANDOMNESS_TRIES))
+        return any(self.tolerance.compare(first, other).problem for other in others)
+
+
+def interface_change(before: Runner, after: Runner) -> str | None:
+    """How the inputs or outputs differ, which only an edit may make them do."""
+    for kind, old, new in (
+        ("inputs", before.inputs, after.inputs),
+        ("outputs", before.outputs, after.outputs),
+    ):
+        names = [port.name for port in old], [port.name for port in new]
+        if names[0] != names[1]:
+            return f"the {kind} {names[0]} became {names[1]}"
+    for a, b in zip(before.inputs, after.inputs, strict=True):
+        if str(a.type) != str(b.type):
+            return f"the input {a.name!r} of type {a.type} became {b.type}"
+    return None
+
+
+def _selected(case: Case, candidate: Runner) -> Outputs:
+    outputs = candidate.run(case.feeds)
+    return case.select(outputs) if case.select else outputs

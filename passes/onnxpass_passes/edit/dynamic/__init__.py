@@ -1,0 +1,3 @@
+"""Edits that make a fixed size dynamic."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Edits that cut, extend and join graphs."""
+
+__all__: list[str] = []

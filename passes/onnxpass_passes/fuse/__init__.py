@@ -1,0 +1,3 @@
+"""Fusions into standard ops."""
+
+__all__: list[str] = []

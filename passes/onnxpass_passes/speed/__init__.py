@@ -1,0 +1,3 @@
+"""Rewrites that remove work for onnxruntime."""
+
+__all__: list[str] = []
