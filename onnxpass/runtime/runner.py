@@ -89,6 +89,7 @@ class Runner:
         self.may_be_random = not all(map(model.is_deterministic, model.graph.unordered_nodes))
         self._may_not_end = "Loop" in model.op_counts()
         self._skeleton = lower(model)
+        self.nbytes = self._skeleton.nbytes
         self._folder: Path | None = None
         self._session: tuple[object, Any] | None = None
 

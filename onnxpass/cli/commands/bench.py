@@ -1,0 +1,98 @@
+"""Measure the latency of models in onnxruntime, and compare each with the first.
+
+Runs are interleaved in random order, in several batches of new sessions. A speed-up comes with a
+99% confidence interval, and is called "no measurable difference" if that includes 1.
+"""
+
+from __future__ import annotations
+
+import argparse
+from typing import get_args
+
+from onnxpass.cli.output import add_json_flag, emit
+from onnxpass.report.bench import render_benchmark
+from onnxpass.runtime.latency import bench
+from onnxpass.runtime.latency.timing import CLOCKS
+from onnxpass.runtime.runner import Level, Runtime
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments."""
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="the baseline, then the others")
+    parser.add_argument(
+        "--seconds", type=float, default=3.0, help="how long to time each set of feeds (default: 3)"
+    )
+    parser.add_argument(
+        "--clock",
+        choices=CLOCKS,
+        default="wall",
+        help="cpu leaves out time lost to other processes, and needs --threads 1 (default: wall)",
+    )
+    parser.add_argument("--profile", action="store_true", help="also show the time by op")
+    add_json_flag(parser)
+    inputs = parser.add_argument_group("inputs (each may be repeated)")
+    inputs.add_argument(
+        "--feeds", action="append", default=[], metavar="F.npz", help="inputs to run on"
+    )
+    inputs.add_argument(
+        "--size",
+        action="append",
+        default=[],
+        type=_size,
+        metavar="DIM=N",
+        help="the size of a named dim in generated inputs",
+    )
+    inputs.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        type=_shape,
+        metavar="INPUT=N,N,...",
+        help="the shape of a generated input",
+    )
+    runtime = parser.add_argument_group("onnxruntime")
+    runtime.add_argument("--threads", type=int, default=0, help="default: the runtime's choice")
+    runtime.add_argument("--provider", default=Runtime.provider, help="default: %(default)s")
+    runtime.add_argument(
+        "--level",
+        choices=get_args(Level),
+        default="all",
+        help="the runtime's own optimizations (default: all)",
+    )
+    runtime.add_argument(
+        "--custom-ops", action="append", default=[], metavar="LIB", help="a library of custom ops"
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    """Run the command."""
+    benchmark = bench(
+        *args.models,
+        feeds=args.feeds,
+        sizes=dict(args.size),
+        shapes=dict(args.shape),
+        seconds=args.seconds,
+        threads=args.threads,
+        provider=args.provider,
+        level=args.level,
+        clock=args.clock,
+        profile=args.profile,
+        custom_ops=args.custom_ops,
+    )
+    emit(args, benchmark.to_json(), render_benchmark(benchmark))
+    return 0
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"write it like batch=8, not {text!r}")
+    return name, int(size)
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    name, _, shape = text.rpartition("=")
+    sizes = [size.strip() for size in shape.strip("[]").split(",")]
+    if not name or not all(map(str.isdecimal, sizes)):
+        raise argparse.ArgumentTypeError(f"write it like image=1,3,224,224, not {text!r}")
+    return name, list(map(int, sizes))

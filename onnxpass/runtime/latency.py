@@ -1,3 +1,0 @@
-"""Measuring latency."""
-
-__all__: list[str] = []

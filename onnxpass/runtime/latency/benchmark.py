@@ -1,0 +1,197 @@
+"""Comparing the latency of models, in a way that stays honest on a busy machine."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import os
+import random
+import statistics
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import onnxruntime as ort
+
+from onnxpass.errors import RunError, UsageError, did_you_mean
+from onnxpass.io.read import file_format
+from onnxpass.model import Model, Source, load
+from onnxpass.runtime.feeds import Feeds, FeedSource, load_feeds
+from onnxpass.runtime.latency.profile import profile_ops
+from onnxpass.runtime.latency.results import Benchmark, Subject, Timing, Workload
+from onnxpass.runtime.latency.timing import CLOCKS, Clock, SpeedUp, time_sessions
+from onnxpass.runtime.latency.workloads import Shapes, share_generated, share_given
+from onnxpass.runtime.runner import Level, Runner, Runtime
+
+_BATCHES = 8
+_FEWEST_BATCHES = 5
+_PATIENCE_SECONDS = 30
+"""Once loading has made a benchmark this late, it ends after the fewest batches."""
+_RESIDENT_BYTES = 2 << 30
+"""Models that are larger than this together take turns in the runtime."""
+_MOST_THREADS = 1024
+
+
+def bench(
+    *models: Source | Model | Runner,
+    names: Sequence[str] = (),
+    feeds: FeedSource | Iterable[FeedSource] = (),
+    sizes: Mapping[str, int] | None = None,
+    shapes: Shapes | None = None,
+    seconds: float = 3.0,
+    threads: int = 0,
+    provider: str = "CPUExecutionProvider",
+    level: Level = "all",
+    clock: Clock = "wall",
+    profile: bool = False,
+    custom_ops: Iterable[str | os.PathLike[str]] = (),
+) -> Benchmark:
+    """Time models in onnxruntime for `seconds` on each set of feeds, each against the first.
+
+    Without feeds, one set is generated, with these `sizes` for named dims and these `shapes` for
+    whole inputs. The cpu clock, which needs `threads=1`, leaves out time lost to other processes.
+    """
+    runtime = Runtime(level, threads, provider, tuple(map(str, custom_ops)))
+    _check_settings(runtime, clock, seconds)
+    given = load_feeds(feeds)
+    if given and (sizes or shapes):
+        raise UsageError("sizes and shapes are for generated feeds, so leave them or the feeds out")
+    runners = {
+        name: _runner(model, runtime)
+        for name, model in zip(_names(models, names), models, strict=True)
+    }
+    workloads = share_given(runners, given) or [share_generated(runners, sizes or {}, shapes or {})]
+    entrants = [
+        _Entrant(name, runner, [workload[index] for workload in workloads])
+        for index, (name, runner) in enumerate(runners.items())
+    ]
+    for entrant in entrants:
+        entrant.try_out()
+    _measure(entrants, seconds, clock)
+    return Benchmark(
+        tuple(Subject(e.name, e.runner.nbytes, statistics.median(e.loads)) for e in entrants),
+        tuple(_workload(entrants, index, profile) for index in range(len(workloads))),
+        runtime,
+        clock,
+        ort.__version__,
+    )
+
+
+class _FileRunner(Runner):
+    """Hands onnxruntime the file itself, so that nothing is copied and load times are real."""
+
+    def __init__(self, path: Path, runtime: Runtime) -> None:
+        model = load(path)
+        super().__init__(model, runtime)
+        self._path = path
+        files = [path, *(data.path for data in model.data_files)]
+        self.nbytes = sum(file.stat().st_size for file in files)
+
+    def _source(self, expose: Sequence[str]) -> bytes | Path:
+        return self._path if file_format(self._path) == "protobuf" else super()._source(expose)
+
+
+@dataclass
+class _Entrant:
+    name: str
+    runner: Runner
+    feeds: list[Feeds]
+    loads: list[float] = field(default_factory=list)
+    batches: dict[int, list[list[float]]] = field(default_factory=dict)
+    """By the index of the feeds."""
+
+    def try_out(self) -> None:
+        """Fail now, with a clear message, where a timed run would fail or never end."""
+        try:
+            for feeds in self.feeds:
+                self.runner.run(feeds)
+        except RunError as error:
+            raise RunError(f"{self.name} does not run: {error}") from error
+        finally:
+            self.runner.close()
+
+    def open_session(self) -> Any:
+        options = self.runner.runtime.session_options()
+        # Or else an idle session's threads would spin on the cores that the next one needs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        start = time.perf_counter()
+        session = self.runner.open_session(options)
+        self.loads.append(time.perf_counter() - start)
+        return session
+
+
+def _measure(entrants: list[_Entrant], seconds: float, clock: Clock) -> None:
+    together = sum(entrant.runner.nbytes for entrant in entrants) <= _RESIDENT_BYTES
+    late = time.monotonic() + seconds * len(entrants[0].feeds) + _PATIENCE_SECONDS
+    for done in range(1, _BATCHES + 1):
+        shuffled = random.Random().sample(entrants, len(entrants))
+        groups = [shuffled] if together else [[entrant] for entrant in shuffled]
+        for group in groups:
+            _run_batch(group, seconds / _BATCHES / len(groups), clock)
+        if done >= _FEWEST_BATCHES and time.monotonic() > late:
+            return
+
+
+def _run_batch(group: list[_Entrant], seconds: float, clock: Clock) -> None:
+    # Each batch has new sessions, because one session can be lucky for all its life.
+    sessions = [entrant.open_session() for entrant in group]
+    for index, feeds in enumerate(zip(*(entrant.feeds for entrant in group), strict=True)):
+        time_sessions(sessions, feeds, 0)  # The first runs plan and allocate memory.
+        samples = time_sessions(sessions, feeds, seconds, clock)
+        for entrant, batch in zip(group, samples, strict=True):
+            entrant.batches.setdefault(index, []).append(batch)
+
+
+def _workload(entrants: list[_Entrant], index: int, profile: bool) -> Workload:
+    first = entrants[0]
+    timings = (
+        Timing(
+            entrant.name,
+            tuple(itertools.chain.from_iterable(entrant.batches[index])),
+            None if entrant is first else SpeedUp.of(first.batches[index], entrant.batches[index]),
+            profile_ops(entrant.runner, entrant.feeds[index]) if profile else None,
+        )
+        for entrant in entrants
+    )
+    shapes = {k: np.shape(v) for k, v in first.feeds[index].items() if not isinstance(v, list)}
+    return Workload(shapes, tuple(timings))
+
+
+def _check_settings(runtime: Runtime, clock: Clock, seconds: float) -> None:
+    for kind, name, known in ("level", runtime.level, get_args(Level)), ("clock", clock, CLOCKS):
+        if name not in known:
+            raise UsageError(f"there is no {kind} {name!r}.{did_you_mean(name, known)}")
+    if not 0 <= runtime.threads <= _MOST_THREADS:
+        raise UsageError(f"threads must be 1 to {_MOST_THREADS}, or 0 for the runtime's choice")
+    if not 0 <= seconds < math.inf:
+        raise UsageError("seconds must be a finite number that is not negative")
+    if clock == "cpu" and (runtime.threads, runtime.provider) != (1, Runtime.provider):
+        raise UsageError("the cpu clock sees one thread only, so it needs one thread on the CPU")
+    runtime.session_options()
+
+
+def _names(models: Sequence[object], names: Sequence[str]) -> list[str]:
+    if not models:
+        raise UsageError("bench needs at least one model")
+    if names and len(names) != len(models):
+        raise UsageError(f"there are {len(models)} models, but {len(names)} names")
+    names = names or [
+        str(model) if isinstance(model, str | os.PathLike) else f"model {number}"
+        for number, model in enumerate(models, 1)
+    ]
+    return [f"{name} #{i + 1}" if name in names[:i] else name for i, name in enumerate(names)]
+
+
+def _runner(model: Source | Model | Runner, runtime: Runtime) -> Runner:
+    if isinstance(model, Runner):
+        runner = copy.copy(model)
+        runner.runtime = runtime
+        runner.close()
+        return runner
+    if isinstance(model, str | os.PathLike):
+        return _FileRunner(Path(model), runtime)
+    return Runner(model if isinstance(model, Model) else load(model), runtime)

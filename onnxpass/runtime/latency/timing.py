@@ -1,0 +1,90 @@
+"""Timing sessions side by side, and what can be concluded from the samples."""
+
+from __future__ import annotations
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from onnxpass.errors import UsageError
+from onnxpass.runtime.feeds import Feeds
+
+Clock: TypeAlias = Literal["wall", "cpu"]
+
+CONFIDENCE = 0.99
+CLOCKS = {"wall": time.perf_counter, "cpu": time.thread_time}
+
+# Student's t for a two-sided interval of that confidence, by the number of batches.
+_T = {2: 63.657, 3: 9.925, 4: 5.841, 5: 4.604, 6: 4.032, 7: 3.707, 8: 3.499}
+# Two copies of one model stay this far apart for a whole process, through where their pages lie.
+_BIAS = 0.01
+# A coarse clock may read no time at all, of which there is no ratio.
+_TICK = 1e-9
+
+
+@dataclass(frozen=True)
+class SpeedUp:
+    """How many times as fast one model is as another, with a 99% confidence interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, before: Sequence[Sequence[float]], after: Sequence[Sequence[float]]) -> SpeedUp:
+        """From two or more batches of times, in which runs at the same place are a pair.
+
+        Runs close in time share their luck, so only the batches count as independent samples.
+        """
+        if len(before) < 2:
+            raise UsageError("a confidence interval needs at least two batches of runs")
+        logs = [
+            statistics.median(math.log(a / b) for a, b in zip(old, new, strict=False))
+            for old, new in zip(before, after, strict=True)
+        ]
+        centre, error = statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs))
+        reach = _T[min(len(logs), max(_T))] * error + _BIAS
+        return cls(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach))
+
+    @property
+    def verdict(self) -> Literal["faster", "slower", "no measurable difference"]:
+        """What the interval shows."""
+        if self.low > 1:
+            return "faster"
+        return "slower" if self.high < 1 else "no measurable difference"
+
+    def __str__(self) -> str:
+        return f"{self.ratio:.2f}x ({self.low:.2f}x to {self.high:.2f}x): {self.verdict}"
+
+
+def time_sessions(
+    sessions: Sequence[Any], feeds: Sequence[Feeds], seconds: float, clock: Clock = "wall"
+) -> list[list[float]]:
+    """One batch: the seconds that each `InferenceSession` takes on its feeds, round by round.
+
+    A round runs the sessions in random order, and at least one round is made. The cpu clock
+    counts the calling thread alone, so it suits only sessions of one thread.
+    """
+    now = CLOCKS[clock]
+    samples: list[list[float]] = [[] for _ in sessions]
+    entries = list(zip(sessions, map(as_arrays, feeds), samples, strict=True))
+    order, deadline = random.Random(), time.monotonic() + seconds
+    while not samples[0] or time.monotonic() < deadline:
+        order.shuffle(entries)
+        for session, arrays, times in entries:
+            session.run(None, arrays)  # The other models have pushed this one out of the caches.
+            start = now()
+            session.run(None, arrays)
+            times.append(max(now() - start, _TICK))
+    return samples
+
+
+def as_arrays(feeds: Feeds) -> dict[str, Any]:
+    """The feeds as a session takes them, which is without numpy scalars."""
+    return {k: np.asarray(v) if isinstance(v, np.generic) else v for k, v in feeds.items()}

@@ -1,0 +1,124 @@
+"""Choosing the feeds that models are timed on."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from onnxpass import dims
+from onnxpass.errors import OnnxpassWarning, RunError, UsageError, did_you_mean
+from onnxpass.ir.types import Shape, TensorType
+from onnxpass.runtime.feeds import Feeds, misfit
+from onnxpass.runtime.generate import MAX_FEED_BYTES
+from onnxpass.runtime.runner import EndlessRunError, Runner
+
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
+
+# Verification's tiny sizes would time the runtime's overhead and not the model.
+_SIZE_PLANS = [(1, 128, 0), (4, 64, 0), (1, 48, 0), (1, 512, 0)]
+
+
+def timing_feeds(runner: Runner, given: Sequence[Feeds] = (), count: int = 1) -> list[Feeds]:
+    """Those of `given` that fit the model, or else up to `count` generated ones of common sizes."""
+    fitting = [feeds for feeds in given if misfit(feeds, runner.inputs) is None]
+    return fitting or _generate(runner, {}, {}, count)
+
+
+def share_given(runners: Mapping[str, Runner], given: Sequence[Feeds]) -> list[list[Feeds]]:
+    """For each of the user's feeds, what each model takes of them."""
+    names = [port.name for runner in runners.values() for port in runner.inputs]
+    for feeds in given:
+        for name in feeds.keys() - names:
+            raise UsageError(f"no model has the input {name!r}.{did_you_mean(name, names)}")
+        for name, runner in runners.items():
+            if problem := misfit(_taken(feeds, runner), runner.inputs):
+                raise UsageError(f"the feeds do not fit {name}: {problem}")
+    return [[_taken(feeds, runner) for runner in runners.values()] for feeds in given]
+
+
+def share_generated(
+    runners: Mapping[str, Runner], sizes: Mapping[str, int], shapes: Shapes
+) -> list[Feeds]:
+    """Generated feeds for each model: the same ones, if any fit all the models."""
+    _check_request(list(runners.values()), sizes, shapes)
+    own: list[Feeds] = []
+    for name, runner in runners.items():
+        try:
+            own += _generate(runner, sizes, shapes, 1)
+        except RunError as error:
+            raise RunError(f"{name}: {error}") from error
+        finally:
+            runner.close()
+        pairs = [(_taken(own[-1], other), other) for other in runners.values()]
+        if not any(misfit(feeds, other.inputs) for feeds, other in pairs):
+            return [feeds for feeds, _ in pairs]
+    message = "the models take different inputs, so each is timed on feeds of its own"
+    warnings.warn(message, OnnxpassWarning, stacklevel=3)
+    return own
+
+
+def _taken(feeds: Feeds, runner: Runner) -> Feeds:
+    return {port.name: feeds[port.name] for port in runner.inputs if port.name in feeds}
+
+
+def _declared_shapes(runner: Runner) -> dict[str, Shape | None]:
+    return {p.name: p.type.shape for p in runner.inputs if isinstance(p.type, TensorType)}
+
+
+def _check_request(runners: Sequence[Runner], sizes: Mapping[str, int], shapes: Shapes) -> None:
+    declared = [item for runner in runners for item in _declared_shapes(runner).items()]
+    inputs = [name for name, _ in declared]
+    named = [
+        str(dim)
+        for _, shape in declared
+        for dim in shape or ()
+        if not isinstance(dim, int) and dims.is_named(dim)
+    ]
+    for name in sizes.keys() - named:
+        hint = did_you_mean(name, named) or " Give the input's whole shape instead."
+        raise UsageError(f"no input has a dim named {name!r}.{hint}")
+    for name in shapes.keys() - inputs:
+        raise UsageError(f"no model has the input {name!r}.{did_you_mean(name, inputs)}")
+    for name, shape in [*shapes.items(), *((name, [size]) for name, size in sizes.items())]:
+        if min(shape, default=0) < 0:
+            raise UsageError(f"{name!r} cannot have a negative size")
+        if 4 * math.prod(shape) > MAX_FEED_BYTES:
+            raise UsageError(f"{name!r} would take over {MAX_FEED_BYTES >> 30} GB; pass feeds")
+
+
+def _generate(runner: Runner, sizes: Mapping[str, int], shapes: Shapes, count: int) -> list[Feeds]:
+    sizes = dict(sizes)
+    for name, declared in _declared_shapes(runner).items():
+        pairs = zip(declared or (), shapes.get(name, ()), strict=False)
+        sizes |= {str(dim): size for dim, size in pairs if dims.is_named(dim)}
+    found: dict[object, Feeds] = {}
+    errors: list[RunError] = []
+    for guess in _guesses(runner, sizes):
+        feeds = {k: np.resize(v, shapes[k]) if k in shapes else v for k, v in guess.items()}
+        if problem := misfit(feeds, runner.inputs):
+            raise UsageError(problem)
+        try:
+            runner.run(feeds)
+        except RunError as error:
+            if isinstance(error, EndlessRunError) or "cannot load" in str(error):
+                raise
+            errors.append(error)
+            continue
+        found.setdefault(tuple(map(np.shape, feeds.values())), feeds)
+        if len(found) == count:
+            break
+    if not found:
+        raise RunError(f"no generated input works; pass some with --feeds ({errors[0]})")
+    return list(found.values())
+
+
+def _guesses(runner: Runner, sizes: Mapping[str, int]) -> Iterator[Feeds]:
+    for seed, plan in enumerate(_SIZE_PLANS):
+        with contextlib.suppress(RunError):  # Too large; the smaller guesses follow.
+            yield runner.generator.generate(sizes, seed=seed, plan=plan)
+    yield from runner.generator.candidates(sizes)
