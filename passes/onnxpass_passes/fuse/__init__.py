@@ -1,3 +1,5 @@
 """Fusions into standard ops."""
 
-__all__: list[str] = []
+from onnxpass_passes.fuse.passes import Fuse, FuseActivations, FuseAffine, FuseGemm
+
+__all__ = ["Fuse", "FuseActivations", "FuseAffine", "FuseGemm"]
