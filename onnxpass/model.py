@@ -17,7 +17,7 @@ from onnxpass.errors import InvalidModelError, UsageError
 from onnxpass.io import write
 from onnxpass.io.check import lower_checked
 from onnxpass.io.external import DataFile, TensorReader
-from onnxpass.io.lift import lift
+from onnxpass.io.lift import ReadTensor, lift
 from onnxpass.io.lower import MAX_PROTO_BYTES, lower
 from onnxpass.io.read import parse_proto, read_proto, require_whole
 from onnxpass.ir.module import Module
@@ -72,23 +72,34 @@ class Model(Module):
 
 def load(source: Source) -> Model:
     """Lift a model from a path, from bytes or from a ModelProto, which is left alone."""
-    path = None
+    proto, reader = read_source(source)
+    try:
+        model = lift_model(proto, reader)
+    except InvalidModelError as error:
+        raise InvalidModelError(
+            f"{reader.model_path or 'the model'} is invalid: {error}"
+        ) from error
+    vars(model)["data_files"] = tuple(reader.files.values())
+    return model
+
+
+def read_source(source: Source) -> tuple[onnx.ModelProto, TensorReader]:
+    """A proto that nobody else holds, and what finds its external data."""
     if isinstance(source, onnx.ModelProto):
         require_whole(source, "the model")
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
-    elif isinstance(source, bytes):
-        proto = parse_proto(source, "the model")
-    else:
-        path = Path(source)
-        proto = read_proto(path)
-    model, reader = Model(), TensorReader(path)
+        return proto, TensorReader(None)
+    if isinstance(source, bytes):
+        return parse_proto(source, "the model"), TensorReader(None)
+    return read_proto(Path(source)), TensorReader(Path(source))
+
+
+def lift_model(proto: onnx.ModelProto, read_tensor: ReadTensor) -> Model:
+    """A model with these contents and nothing to undo."""
+    model = Model()
     with gc_paused(), model.journal.paused():
-        try:
-            lift(proto, model, reader)
-        except InvalidModelError as error:
-            raise InvalidModelError(f"{path or 'the model'} is invalid: {error}") from error
-        model.data_files = tuple(reader.files.values())
+        lift(proto, model, read_tensor)
         model.origin = model.journal.position
     return model
 

@@ -10,6 +10,7 @@ from typing import BinaryIO, ClassVar
 import onnx
 
 from onnxpass.errors import FileError
+from onnxpass.io.read import recognize
 from onnxpass.ir.tensors import Extent, Tensor
 from onnxpass.ir.types import DType
 
@@ -58,7 +59,7 @@ class TensorReader:
     """Turns the TensorProtos of one model into lazy tensors."""
 
     def __init__(self, model_path: Path | None) -> None:
-        self._model_path = model_path
+        self.model_path = model_path
         self.files: dict[str, DataFile] = {}
 
     def __call__(self, proto: onnx.TensorProto) -> Tensor:
@@ -80,6 +81,8 @@ class TensorReader:
                 f"but {tensor.type} takes {tensor.nbytes}"
             )
         if int(offset) + tensor.nbytes > file.size:
+            if cause := recognize(file.read(0, 4096)):
+                raise FileError(f"the weights file {location!r} {cause}")
             raise FileError(
                 f"the weights file {location!r} is too short: it has {file.size} bytes, and tensor "
                 f"{proto.name!r} ends at {int(offset) + tensor.nbytes}. Was its download cut off?"
@@ -88,7 +91,7 @@ class TensorReader:
 
     def _locate(self, location: str, tensor: str) -> Path:
         subject = f"tensor {tensor!r} has its data in {location!r}"
-        if self._model_path is None:
+        if self.model_path is None:
             raise FileError(
                 f"{subject}. Load the model by its path, so that the file can be found."
             )
@@ -96,13 +99,11 @@ class TensorReader:
             raise FileError(f"{subject}, an absolute path. It must be relative to the model.")
         if ".." in PureWindowsPath(location).parts:
             raise FileError(f"{subject}, which leaves the model's folder through '..'")
-        path = self._model_path.parent / location
+        path = self.model_path.parent / location
         if "\0" in location or not path.is_file():
-            raise FileError(
-                f"{subject}, which is missing from {self._model_path.parent.absolute()}"
-            )
+            raise FileError(f"{subject}, which is missing from {self.model_path.parent.absolute()}")
         # In the Hugging Face cache both are links, and their targets share a folder.
-        folders = self._model_path.parent.resolve(), self._model_path.resolve().parent
+        folders = self.model_path.parent.resolve(), self.model_path.resolve().parent
         if not any(map(path.resolve().is_relative_to, folders)):
             raise FileError(f"{subject}, a link that leads out of the model's folder")
         return path.resolve()

@@ -20,10 +20,13 @@ _PARSE_ERRORS = (
     ValueError,
     RecursionError,
 )
+MAX_BODY_DEPTH = 30
+"""How deep bodies may nest. Protobuf's own limit, which onnxruntime has too, is just above."""
+TOO_DEEP = f"nests bodies more than {MAX_BODY_DEPTH} levels deep."
 _CONVERT = "Convert it with `onnxpass convert`."
 _EXPORT = "Export it with torch.onnx.export."
 _SIGNATURES = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`.",
+    b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`.",
     b"<!doctype": "is an HTML page, not a model. Download the raw file.",
     b"<html": "is an HTML page, not a model. Download the raw file.",
     b"\x89hdf": f"is a Keras (HDF5) file, not an ONNX model. {_CONVERT}",
@@ -50,7 +53,7 @@ def read_proto(path: Path) -> onnx.ModelProto:
     try:
         if path.is_file() and path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
             with path.open("rb") as file:
-                cause = _recognize(file.read(4096)) or "is over 2 GB, which no ONNX file can be."
+                cause = recognize(file.read(4096)) or "is over 2 GB, which no ONNX file can be."
             raise FileError(f"{path} {cause}")
         data = path.read_bytes()
     except OSError as error:
@@ -70,27 +73,35 @@ def parse_proto(data: bytes, subject: str, form: str = "protobuf") -> onnx.Model
             error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
         )
         if "depth" in str(detail).lower():
-            cause = "nests bodies deeper than protobuf allows, which is about 30 levels."
+            cause = TOO_DEEP
         elif form == "protobuf":
             cause = "is cut short or damaged, or is not an ONNX model."
         else:
             cause = f"is not valid {form}: {one_line(ValueError(detail))}"
-        raise FileError(f"{subject} {_recognize(data[:4096]) or cause}") from error
-    require_whole(proto, subject, _recognize(data[:4096]))
+        raise FileError(f"{subject} {recognize(data[:4096]) or cause}") from error
+    require_whole(proto, subject, recognize(data[:4096]))
     return proto
 
 
 def require_whole(proto: onnx.ModelProto, subject: str, cause: str | None = None) -> None:
-    """Refuse what parses, yet is only the start of a model or some other message."""
+    """Refuse what parses, yet is the start of a model, some other message or past a limit."""
     if not proto.HasField("graph"):
         raise FileError(f"{subject} {cause or 'has no graph: it is cut short, or is not a model.'}")
+    graphs: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
+    for _ in range(MAX_BODY_DEPTH + 1):
+        attributes = [a for graph in graphs for node in graph.node for a in node.attribute]
+        graphs = [a.g for a in attributes if a.HasField("g")]
+        graphs += (body for a in attributes for body in a.graphs)
+    if graphs:
+        raise FileError(f"{subject} {TOO_DEEP}")
     if proto.ir_version < 3:
         raise FileError(f"{subject} has IR version {proto.ir_version}; 3 is the oldest supported.")
     if not proto.opset_import:
         raise FileError(f"{subject} names no opset: it is probably cut short.")
 
 
-def _recognize(head: bytes) -> str | None:
+def recognize(head: bytes) -> str | None:
+    """What a file that starts with these bytes is, as the rest of a sentence about it."""
     if not head.strip():
         return "is empty."
     if head[4:8] == b"ORTM":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -132,6 +132,16 @@ class Builder:
         `attributes` resolves the references in a function's graph.
         """
         return Cloner(attributes).inline(source, self.graph, inputs)
+
+    def copy(self, nodes: Iterable[Node], values: Mapping[Value, Value]) -> dict[Value, Value]:
+        """Copy nodes of any model, given in order, to here. They read `values[v]` for `v`.
+
+        Returns `values` with the copies of the nodes' results added.
+        """
+        cloner = Cloner()
+        cloner.copies.update(values.items())
+        cloner.copy(nodes, self.graph)
+        return {old: new for old, new in cloner.copies.items() if old and new}
 
     def supports(self, op_type: str, dtype: DType | None = None) -> bool:
         """Whether the opset has this standard op, for a first input of this dtype."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from onnxpass.ir.attributes import AttributeRef
-from onnxpass.ir.graph import Graph, Value
+from onnxpass.ir.graph import Graph, Node, Value
 
 
 class Cloner:
@@ -15,21 +15,26 @@ class Cloner:
 
     def __init__(self, attributes: Mapping[str, Any] | None = None) -> None:
         self._attributes = attributes
-        self._copies: dict[Value | None, Value | None] = {}
+        self.copies: dict[Value | None, Value | None] = {}
 
     def inline(self, source: Graph, target: Graph, inputs: Sequence[Value | None]) -> list[Value]:
         """Copy the nodes of `source` into `target`, and return the copies of its outputs."""
         omitted = [None] * (len(source.inputs) - len(inputs))
-        self._copies.update(zip(source.inputs, [*inputs, *omitted], strict=True))
+        self.copies.update(zip(source.inputs, [*inputs, *omitted], strict=True))
         for value in source.initializers:
-            if self._copies.get(value) is None:
+            if self.copies.get(value) is None:
                 copy = target.root.add_source(value.name, initializer=value.initializer)
-                self._copies[value] = _annotate(copy, value)
-        for node in source.nodes:
+                self.copies[value] = _annotate(copy, value)
+        self.copy(source.nodes, target)
+        return [self.copies.get(output.value) or output.value for output in source.outputs]
+
+    def copy(self, nodes: Iterable[Node], target: Graph) -> None:
+        """Copy nodes, which are in order, into `target`."""
+        for node in nodes:
             settings = {name: self._setting(v, target) for name, v in node.attributes.items()}
             made = target.add_node(
                 node.op_type,
-                [self._copies.get(value, value) for value in node.inputs],
+                [self.copies.get(value, value) for value in node.inputs],
                 {name: value for name, value in settings.items() if value is not None},
                 [value.name if value else None for value in node.outputs],
                 node.name,
@@ -40,10 +45,9 @@ class Cloner:
                 leftovers=node.leftovers,
             )
             for old, new in zip(node.results, made.results, strict=True):
-                self._copies[old] = _annotate(new, old)
+                self.copies[old] = _annotate(new, old)
                 if node.signature is None:
                     new.declared = old.declared  # Nothing else tells an unknown op's type.
-        return [self._copies.get(output.value) or output.value for output in source.outputs]
 
     def _setting(self, value: Any, target: Graph) -> Any:
         if isinstance(value, AttributeRef) and self._attributes is not None:

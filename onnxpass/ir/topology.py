@@ -10,7 +10,13 @@ import networkx as nx
 BODY_SLOT = -1
 """The key of the edges that lead from a body's return node, through the body, to its owner."""
 
-_NO_DATA: dict[str, Any] = {}
+
+class _NoData(dict[str, Any]):
+    def __setitem__(self, key: str, value: object) -> None:
+        raise TypeError("the model's graph carries no data; copy it first")
+
+
+_NO_DATA = _NoData()
 
 
 class Topology(nx.MultiDiGraph):  # type: ignore[type-arg]

@@ -12,6 +12,7 @@ from onnxpass.ir.tensors import Array
 
 # By bytes per real number: (relative to the largest magnitude in the tensor, absolute).
 _DEFAULTS = {1: (0.13, 1e-3), 2: (2e-2, 1e-4), 4: (5e-4, 1e-7), 8: (1e-9, 1e-14)}
+_FILL_VALUE = 1e30
 
 
 class Comparison(NamedTuple):
@@ -69,12 +70,15 @@ class Tolerance:
             )
             a, b = (side.astype(complex if is_complex else float) for side in (expected, actual))
             finite = np.isfinite(a) & np.isfinite(b)
-            scale = float(np.abs(a[finite]).max(initial=0))
+            # A mask's huge fill value would hide every difference in the rest.
+            sizes = np.where(finite, np.abs(a), 0)
+            scale = float(sizes[sizes < _FILL_VALUE].max(initial=0))
             with np.errstate(all="ignore"):
                 gap = np.where(finite, np.abs(a - b), 0)
-            error = float(gap.max()) / (scale or 1)
+            sizes = np.maximum(sizes, scale)
+            error = float((gap / np.where(sizes > 0, sizes, 1)).max())
             wrong = np.where(
-                finite, gap > atol + rtol * scale, wrong & ~(np.isnan(a) & np.isnan(b))
+                finite, gap > atol + rtol * sizes, wrong & ~(np.isnan(a) & np.isnan(b))
             )
         if not wrong.any():
             return Comparison(error)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from onnxpass.errors import RunError
 from onnxpass.runtime.compare import Comparison, Tolerance
 from onnxpass.runtime.feeds import Feeds
@@ -112,7 +114,12 @@ class Verifier:
             return Verdict(
                 "unverified", reason="the result runs, but has nothing to be compared to"
             )
-        return sum(verdicts, Verdict("verified"))
+        verdict = sum(verdicts, Verdict("verified"))
+        for name in self.cases[0].expected if not self.trial.given else ():
+            if all(_is_all_nan(case.expected.get(name)) for case in self.cases):
+                reason = f"{name!r} is all NaN on generated inputs; pass real ones with --feeds"
+                verdict += Verdict("unverified", reason=reason)
+        return verdict
 
     def _make_cases(self) -> list[Case]:
         try:
@@ -131,8 +138,12 @@ class Verifier:
             found = self.tolerance.compare(expected, actual[name])
             if found.problem is None:
                 verdict += Verdict("verified", found.error)
-            elif self._is_random(index, name, found) and self._varies(case, name, candidate):
-                checked = "shape and type" if found.same_type else "presence"
+            elif (
+                _kind(expected) == _kind(actual[name])
+                and self._is_random(index, name, found)
+                and self._varies(case, name, candidate)
+            ):
+                checked = "shape and type" if found.same_type else "rank and type"
                 verdict += Verdict("verified", notes=(f"{name!r} is random: {checked} only",))
             else:
                 return Verdict("failed", found.error, f"in the output {name!r}, {found.problem}")
@@ -171,6 +182,14 @@ def interface_change(before: Runner, after: Runner) -> str | None:
         if str(a.type) != str(b.type):
             return f"the input {a.name!r} of type {a.type} became {b.type}"
     return None
+
+
+def _kind(result: object) -> object:
+    return (result.dtype, result.ndim) if isinstance(result, np.ndarray) else type(result)
+
+
+def _is_all_nan(result: object) -> bool:
+    return isinstance(result, np.ndarray) and result.size > 0 and bool((result != result).all())
 
 
 def _selected(case: Case, candidate: Runner) -> Outputs:
