@@ -1,3 +1,5 @@
 """Passes that convert between opsets and types, or hand the model to another library."""
 
-__all__: list[str] = []
+from onnxpass_passes.interop.opset import ConvertOpset
+
+__all__ = ["ConvertOpset"]
