@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxpass import Builder, Node, Value
+from onnxpass import Builder, DType, Node, Value
 from onnxpass_passes.interop.converter import ConversionError, Recipe
 
 _Built: TypeAlias = tuple[Node, Sequence[Value]]
@@ -97,6 +97,28 @@ def _cast_like_down(b: Builder, node: Node) -> _Built:
     return _alone(b.node("Cast", x, to=like.dtype))
 
 
+def _layer_norm_down(b: Builder, node: Node) -> _Built:
+    # onnx defines the variance as E[x^2] - E[x]^2, which cancels badly when the mean is large.
+    x, scale, *bias = node.operands
+    axis, stash = node.attributes.get("axis", -1), node.attributes.get("stash_type", DType.FLOAT32)
+    if x.rank is None or not x.dtype:
+        raise ConversionError("the type of its input is not known")
+    axes = list(range(axis % x.rank, x.rank))
+    wide = x if x.dtype in (stash, DType.FLOAT64) else b.Cast(x, to=stash)
+    mean = b.ReduceMean(wide, axes=axes)
+    centred = b.Sub(wide, mean)
+    variance = b.ReduceMean(b.Mul(centred, centred), axes=axes)
+    deviation = b.Sqrt(b.Add(variance, node.attributes.get("epsilon", 1e-5)))
+    normal = b.Div(centred, deviation)
+    last = b.node("Mul", normal if wide is x else b.Cast(normal, to=x.dtype), scale)
+    last = b.node("Add", last.output, *bias) if bias else last
+    results = [last.output]
+    for slot, wanted in enumerate(node.outputs[1:]):
+        if wanted:
+            results.append(b.Cast(b.Reciprocal(deviation) if slot else mean, to=stash))
+    return last, results
+
+
 def _shape_down(b: Builder, node: Node) -> _Built:
     whole = b.node("Shape", node.operands[0])
     start, end = node.attributes.get("start", 0), node.attributes.get("end")
@@ -130,6 +152,7 @@ _ADAPTERS: dict[str, tuple[int, Recipe | None, Recipe | None]] = {
     "Upsample": (11, _resize_up, None),
     "Constant": (12, None, _constant_down),
     "CastLike": (15, None, _cast_like_down),
+    "LayerNormalization": (17, None, _layer_norm_down),
     "Shape": (15, None, _shape_down),
     "Split": (18, None, _split_down),
 }

@@ -111,7 +111,7 @@ class NodeConverter:
         if was_valid and (fault := _checker_fault(model)):
             raise ConversionError(fault)
         if was_runnable and (fault := load_fault(model)):
-            raise ConversionError(f"{fault} Choose another opset.")
+            raise ConversionError(f"{fault}. Choose another opset.")
         return None if _is_same(node, model) else functools.partial(_splice, model)
 
     def _spell_out(self, model: Model) -> None:
@@ -194,7 +194,7 @@ def _isolate(node: Node, operands: Sequence[Tensor | Type | None]) -> Model:
     model.ir_version = oldest_ir_version(max(model.opset, 21))
     graph = model.graph
     inputs = [
-        graph.add_source(_slot_name(slot), initializer=item)
+        graph.add_source(_slot_name(slot), initializer=item, declared=item.type.to_proto())
         if isinstance(item, Tensor)
         else graph.add_input(_slot_name(slot), item)
         if item
