@@ -1,5 +1,20 @@
 """Passes that remove or simplify nodes."""
 
 from onnxpass_passes.cleanup.dead_nodes import EliminateDeadNodes
+from onnxpass_passes.cleanup.duplicates import (
+    EliminateCommonSubexpressions,
+    MergeEqualInitializers,
+)
+from onnxpass_passes.cleanup.folding import FoldConstants
+from onnxpass_passes.cleanup.functions import InlineFunctions
+from onnxpass_passes.cleanup.simplify import EliminateNoOps, Simplify
 
-__all__ = ["EliminateDeadNodes"]
+__all__ = [
+    "EliminateCommonSubexpressions",
+    "EliminateDeadNodes",
+    "EliminateNoOps",
+    "FoldConstants",
+    "InlineFunctions",
+    "MergeEqualInitializers",
+    "Simplify",
+]

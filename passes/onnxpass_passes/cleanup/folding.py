@@ -1,0 +1,176 @@
+"""Replacing what a model would compute on every run by its result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxpass import (
+    Builder,
+    Context,
+    Model,
+    Node,
+    OtherType,
+    Pass,
+    Replacement,
+    Rule,
+    Tensor,
+    UsageError,
+    Value,
+    op,
+    rule,
+)
+from onnxpass_passes.cleanup.branches import inline_known_branch
+from onnxpass_passes.cleanup.evaluation import Evaluator, reads, static_bytes
+from onnxpass_passes.cleanup.no_ops import remove_identity
+
+MAX_GROWTH = 1024
+_MAX_GROUP = 64
+
+
+@dataclass(frozen=True)
+class FoldConstants(Pass):
+    """Compute now what does not depend on the inputs, static shapes and known branches included.
+
+    Results come from onnxruntime, at the model's opset. Random and unknown ops, inputs with
+    defaults and quantized weights are left alone, and a shared weight is never copied. So is a
+    node that fails, needs over 64 MB more than its inputs, or loops for over a second.
+    """
+
+    max_growth: int = MAX_GROWTH
+    """The most bytes that one fold may add to the model."""
+
+    def run(self, model: Model, context: Context) -> None:
+        if self.max_growth < 0:
+            raise UsageError(f"max_growth is a number of bytes, so it cannot be {self.max_growth}")
+        context.apply([remove_identity, *folding_rules(self.max_growth)])
+
+
+def folding_rules(max_growth: int = MAX_GROWTH) -> list[Rule]:
+    """The rules that fold. They remember what they have tried, so make them anew for each run."""
+    return [store_constant, inline_known_branch, rule(op.any)(_Folder(max_growth).fold_constant)]
+
+
+@rule(op.Constant(...))
+def store_constant(b: Builder, root: Node) -> Value | None:
+    """Turn a Constant node into an initializer."""
+    model, tensor = root.graph.module, root.output.constant
+    # Functions have no initializers, and before IR version 4 each would become an input.
+    if tensor is None or root.graph.root is not model.graph or model.ir_version < 4:
+        return None
+    return None if _ends_body(root.output) else b.constant(tensor)
+
+
+class _Folder:
+    def __init__(self, max_growth: int) -> None:
+        self._max_growth = max_growth
+        self._evaluator = Evaluator()
+        self._deferred: set[Node] = set()
+        """Nodes that are constant but stay, as too large or no tensor. Their readers may fold."""
+        self._tried: set[Node] = set()
+
+    def fold_constant(self, b: Builder, root: Node) -> Replacement:
+        """Replace a node by its result, if inference knows that or all its inputs are constant."""
+        if root.is_op("Constant", "Identity"):
+            return None
+        cone = self._cone(root)
+        if cone is None:
+            known = [(value, _inferred(value)) for value in root.results if value.user_count]
+            is_pure = any(tensor for _, tensor in known) and _is_pure(root)
+            return {v: _place(v, tensor) for v, tensor in known if tensor} if is_pure else None
+        self._deferred.add(root)
+        if root in self._tried:
+            return None
+        return self._fold(cone, [root]) or self._fold_with_siblings(root)
+
+    def _cone(self, root: Node) -> list[Node] | None:
+        """`root` and the deferred nodes that it needs, in order, if all else is constant."""
+        order: dict[Node, None] = {}
+        stack = [root]
+        while stack:
+            needed = [value.producer for value in reads(stack[-1]) if value.constant is None]
+            if not self._deferred.issuperset(needed) or len(order) + len(stack) > _MAX_GROUP:
+                return None
+            if missing := next((node for node in needed if node not in order), None):
+                stack.append(missing)
+            else:
+                order[stack.pop()] = None
+        return list(order) if _is_pure(root) and not _is_quantized_weight(root) else None
+
+    def _fold_with_siblings(self, root: Node) -> dict[Value, Value] | None:
+        """Fold all the readers of a weight at once, such as slices that together use it up."""
+        weight = max(root.operands, key=_stored_bytes, default=None)
+        if weight is None or not 1 < weight.user_count <= _MAX_GROUP or root in self._tried:
+            return None
+        siblings = weight.users
+        if any(node.is_return or self._cone(node) != [node] for node in siblings):
+            return None
+        return self._fold(siblings, siblings)
+
+    def _fold(self, nodes: Sequence[Node], roots: Sequence[Node]) -> dict[Value, Value] | None:
+        wanted = [value for root in roots for value in root.results if value.user_count]
+        if not wanted or any(isinstance(value.type, OtherType) for value in wanted):
+            return None
+        budget = self._max_growth + _freed_bytes(nodes, roots)
+        if sum(static_bytes(value) or 0 for value in wanted) > budget:
+            return None
+        tensors = self._evaluator.evaluate(nodes, wanted)
+        if tensors is None or sum(tensor.nbytes for tensor in tensors) > budget:
+            self._tried.update(roots)
+            return None
+        return {value: _place(value, tensor) for value, tensor in zip(wanted, tensors, strict=True)}
+
+
+def _is_pure(node: Node) -> bool:
+    inner = (inner for body in node.bodies for inner in body.walk())
+    if any(item.has_references or item.graph.module.callee(item) for item in (node, *inner)):
+        return False
+    return node.graph.module.is_deterministic(node)
+
+
+def _is_quantized_weight(node: Node) -> bool:
+    """Runtimes find their integer kernels by these nodes."""
+    if node.is_op("QuantizeLinear"):
+        return any(user.is_op("DequantizeLinear") for user in node.output.users)
+    return node.is_op("DequantizeLinear")
+
+
+def _inferred(value: Value) -> Tensor | None:
+    """The data of a value that is empty, or all of whose elements inference knows."""
+    shape, elements = value.shape, value.elements
+    if shape is None or not (elements or 0 in shape) or not value.dtype:
+        return None
+    if not all(isinstance(item, int) for item in (*shape, *(elements or ()))):
+        return None
+    return Tensor(np.array(elements or (), value.dtype.numpy).reshape(np.array(shape, int)))
+
+
+def _stored_bytes(value: Value) -> int:
+    tensor = value.constant
+    return tensor.nbytes if tensor else 0
+
+
+def _freed_bytes(nodes: Sequence[Node], roots: Sequence[Node]) -> int:
+    """The size of the constants that nothing needs once `roots`, among `nodes`, are folded."""
+    gone = set(roots)
+
+    def is_freed(value: Value) -> bool:
+        return value.user_count <= len(gone) and gone.issuperset(value.users)
+
+    for node in reversed(nodes):
+        if all(map(is_freed, node.results)):
+            gone.add(node)
+    return sum(map(_stored_bytes, {v for node in gone for v in node.operands if is_freed(v)}))
+
+
+def _ends_body(value: Value) -> bool:
+    return value.graph.parent is not None and value.is_output
+
+
+def _place(old: Value, tensor: Tensor) -> Value:
+    b = Builder(old.graph)
+    # A body can return only what a node of its own makes, so an initializer would cost an Identity.
+    # Before opset 9, a Constant node holds only floats.
+    return b.Constant(value=tensor) if _ends_body(old) and b.opset >= 9 else b.constant(tensor)

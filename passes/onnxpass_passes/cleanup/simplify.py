@@ -1,0 +1,49 @@
+"""All folding and clean-up rules in one worklist."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxpass import Context, Model, Pass, RulePass
+from onnxpass_passes.cleanup import no_ops
+from onnxpass_passes.cleanup.dead_nodes import EliminateDeadNodes
+from onnxpass_passes.cleanup.duplicates import (
+    SMALL_BYTES,
+    MergeEqualInitializers,
+    common_subexpression_rule,
+)
+from onnxpass_passes.cleanup.folding import folding_rules
+
+
+@dataclass(frozen=True)
+class Simplify(Pass):
+    """Fold constants, and remove dead, repeated and needless nodes and shape arithmetic."""
+
+    def run(self, model: Model, context: Context) -> None:
+        rules = [
+            *no_ops.RULES,
+            *folding_rules(),
+            common_subexpression_rule(),
+        ]
+        context.run(EliminateDeadNodes())
+        while True:
+            context.apply(rules)
+            weights = _weight_count(model)
+            # This comes late because a shared weight stands in the way of folding.
+            context.run(EliminateDeadNodes(), MergeEqualInitializers())
+            if _weight_count(model) == weights:
+                return
+
+
+@dataclass(frozen=True)
+class EliminateNoOps(RulePass):
+    """Remove the nodes that return their input, such as Identity, Dropout and a product with 1."""
+
+    rules = no_ops.RULES
+
+
+def _weight_count(model: Model) -> int:
+    """How many constants are too large for the rules to compare by their data."""
+    scopes = (scope for root in model.roots for scope in root.scopes())
+    tensors = (value.constant for scope in scopes for value in scope.initializers)
+    return sum(tensor.nbytes > SMALL_BYTES for tensor in tensors if tensor)
