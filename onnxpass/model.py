@@ -15,11 +15,12 @@ from onnxpass.analysis import declarations
 from onnxpass.analysis.inference import Inference
 from onnxpass.errors import InvalidModelError, UsageError
 from onnxpass.io import write
-from onnxpass.io.check import lower_checked
+from onnxpass.io.check import lower_checked, node_fault
 from onnxpass.io.external import DataFile, TensorReader
 from onnxpass.io.lift import ReadTensor, lift
 from onnxpass.io.lower import MAX_PROTO_BYTES, lower
 from onnxpass.io.read import parse_proto, read_proto, require_whole
+from onnxpass.ir.graph import Node
 from onnxpass.ir.module import Module
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -31,6 +32,7 @@ DEFAULT_OPSET = 21
 class Model(Module):
     """An ONNX model. `load` reads one, and `Model()` starts an empty one for a `Builder`."""
 
+    inference: Inference
     data_files: tuple[DataFile, ...] = ()
     """The external data that the model was loaded with."""
 
@@ -49,6 +51,17 @@ class Model(Module):
         """Lower the model, checked and with all its weights inside."""
         with gc_paused():
             return lower_checked(self).fill()
+
+    def copy(self) -> Model:
+        """An independent model that shares this one's weights, which are immutable."""
+        skeleton = lower(self)
+        twin = lift_model(skeleton.proto, skeleton.tensor)
+        vars(twin)["data_files"] = self.data_files
+        return twin
+
+    def fault(self, node: Node) -> str | None:
+        """Why a node does not fit its op's schema, given the inferred types, if it does not."""
+        return node_fault(node, self.inference.frame)
 
     def transform_proto(self, transform: Callable[[onnx.ModelProto], onnx.ModelProto]) -> None:
         """Replace the model by what a function makes of its proto, as one undoable change.

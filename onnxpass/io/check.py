@@ -54,17 +54,21 @@ def checker_fault(proto: onnx.ModelProto) -> str | None:
 
 def node_faults(module: Module) -> dict[Node, str]:
     """Each node that does not fit its schema, given the inferred types of its inputs."""
-    frame, faults = Frame(), {}
-    for node in module.walk():
-        if node.signature is None and not node.domain and not module.callee(node):
-            faults[node] = f"opset {node.graph.opsets.get('')} has no op {node.op_type}"
-        try:
-            infer_by_schema(frame.site(node))
-        except NotKnown:
-            continue
-        except SCHEMA_ERRORS as error:
-            faults[node] = one_line(error)
-    return faults
+    frame = Frame()
+    return {node: fault for node in module.walk() if (fault := node_fault(node, frame))}
+
+
+def node_fault(node: Node, frame: Frame) -> str | None:
+    """Why `node` does not fit its schema, if it does not."""
+    if node.signature is None and not node.domain and not node.graph.module.callee(node):
+        return f"opset {node.graph.opsets.get('')} has no op {node.op_type}"
+    try:
+        infer_by_schema(frame.site(node))
+    except NotKnown:
+        return None
+    except SCHEMA_ERRORS as error:
+        return one_line(error)
+    return None
 
 
 def _blamed(node: Node) -> str:

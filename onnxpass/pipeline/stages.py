@@ -63,6 +63,9 @@ class Stages:
                 raise Mismatch(verdict, Mark(journal.position, journal.passes))
             raise Mismatch(verdict, blame.first_wrong_mark(journal, self._start, is_wrong))
         self.verdict = self.verdict + verdict if self.verdict else verdict
-        if self.feeds and all(misfit(feeds, after.inputs) for feeds in self.feeds):
+        if self._fit(before) and not self._fit(after):
             self.feeds += (case.feeds for case in verifier.cases)
         self._start, self._before = journal.position, after
+
+    def _fit(self, runner: Runner) -> bool:
+        return any(misfit(feeds, runner.inputs) is None for feeds in self.feeds)
