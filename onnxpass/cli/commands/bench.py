@@ -10,6 +10,7 @@ import argparse
 from typing import get_args
 
 from onnxpass.cli.output import add_json_flag, emit
+from onnxpass.cli.sizes import add_size_flags
 from onnxpass.report.bench import render_benchmark
 from onnxpass.runtime.latency import bench
 from onnxpass.runtime.latency.timing import CLOCKS
@@ -30,26 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--profile", action="store_true", help="also show the time by op")
     add_json_flag(parser)
-    inputs = parser.add_argument_group("inputs (each may be repeated)")
+    inputs = parser.add_argument_group("inputs, given or generated (each flag may be repeated)")
     inputs.add_argument(
         "--feeds", action="append", default=[], metavar="F.npz", help="inputs to run on"
     )
-    inputs.add_argument(
-        "--size",
-        action="append",
-        default=[],
-        type=_size,
-        metavar="DIM=N",
-        help="the size of a named dim in generated inputs",
-    )
-    inputs.add_argument(
-        "--shape",
-        action="append",
-        default=[],
-        type=_shape,
-        metavar="INPUT=N,N,...",
-        help="the shape of a generated input",
-    )
+    add_size_flags(inputs)
     runtime = parser.add_argument_group("onnxruntime")
     runtime.add_argument("--threads", type=int, default=0, help="default: the runtime's choice")
     runtime.add_argument("--provider", default=Runtime.provider, help="default: %(default)s")
@@ -81,18 +67,3 @@ def execute(args: argparse.Namespace) -> int:
     )
     emit(args, benchmark.to_json(), render_benchmark(benchmark))
     return 0
-
-
-def _size(text: str) -> tuple[str, int]:
-    name, _, size = text.rpartition("=")
-    if not name or not size.isdecimal():
-        raise argparse.ArgumentTypeError(f"write it like batch=8, not {text!r}")
-    return name, int(size)
-
-
-def _shape(text: str) -> tuple[str, list[int]]:
-    name, _, shape = text.rpartition("=")
-    sizes = [size.strip() for size in shape.strip("[]").split(",")]
-    if not name or not all(map(str.isdecimal, sizes)):
-        raise argparse.ArgumentTypeError(f"write it like image=1,3,224,224, not {text!r}")
-    return name, list(map(int, sizes))
