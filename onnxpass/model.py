@@ -73,9 +73,9 @@ class Model(Module):
             skeleton = lower(self)
             lift(transform(skeleton.proto), self, skeleton.tensor)
 
-    def refresh_annotations(self) -> None:
-        """Restate the stored types of inner values and bodies, which may be stale, as inferred."""
-        declarations.refresh_annotations(self)
+    def refresh_annotations(self, *, only_stale: bool = False) -> None:
+        """Restate the stored types of inner values and bodies: all, or those shown to be wrong."""
+        declarations.refresh_annotations(self, only_stale=only_stale)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{value.name}: {value.type}" for value in self.graph.inputs)

@@ -13,27 +13,33 @@ from onnxpass.ir.module import Module
 from onnxpass.ir.types import TensorType, Type, type_from_proto, types_conflict
 
 
-def refresh_annotations(module: Module) -> None:
+def refresh_annotations(module: Module, *, only_stale: bool = False) -> None:
     """Restate the types of inner values and of bodies' inputs and outputs, which may be stale.
 
     Only values that had a stated type get one. The model's inputs and outputs are left alone.
     """
     updates: list[tuple[Value, onnx.TypeProto | None]] = []
     bodies: list[tuple[Graph, list[Output]]] = []
+
+    def restated(declared: onnx.TypeProto | None, value: Value) -> onnx.TypeProto | None:
+        keep = only_stale and not _is_stale(type_from_proto(declared), value.type)
+        return declared if keep else _restated(declared, value.type)
+
     for scope in module.graph.scopes():
         for value in scope.values():
             is_public = value.is_input and scope.parent is None
             if value.declared is not None and not is_public:
-                updates.append((value, _restated(value.declared, value.type)))
+                updates.append((value, restated(value.declared, value)))
         if scope.parent is not None:
             outputs = scope.outputs
-            restated = [replace(o, declared=_restated(o.declared, o.value.type)) for o in outputs]
-            bodies.append((scope, restated))
+            bodies.append(
+                (scope, [replace(o, declared=restated(o.declared, o.value)) for o in outputs])
+            )
     # Each assignment drops the facts downstream, so none is made until all are worked out.
     for value, declared in updates:
         value.declared = declared
-    for body, restated in bodies:
-        body.set_outputs(restated)
+    for body, new_outputs in bodies:
+        body.set_outputs(new_outputs)
 
 
 def refresh_outputs(module: Module, leave: Collection[str] = ()) -> None:
@@ -46,6 +52,16 @@ def refresh_outputs(module: Module, leave: Collection[str] = ()) -> None:
             for output in module.graph.outputs
         ]
     )
+
+
+def _is_stale(stated: Type | None, inferred: Type | None) -> bool:
+    """Whether `stated` is disproven, or fixes a size that follows one of the model's dims."""
+    if types_conflict(stated, inferred):
+        return True
+    if not isinstance(stated, TensorType) or not isinstance(inferred, TensorType):
+        return False
+    pairs = zip(stated.shape or (), inferred.shape or (), strict=False)
+    return any(isinstance(a, int) and dims.leaves(b) == {b} and dims.is_named(b) for a, b in pairs)
 
 
 def _restated(

@@ -64,7 +64,7 @@ def run(
         start, before = model.journal.position, Summary.of(model)
         while True:
             stages = Stages(model, given, runtime, tolerance) if verify else None
-            context = Context(model, given, runtime, stages, watchers, left_out)
+            context = Context(model, given, runtime, tolerance, stages, watchers, left_out)
             try:
                 context.run_pipeline(passes)
                 break
@@ -92,12 +92,14 @@ class Context:
         model: Model,
         feeds: list[Feeds],
         runtime: Runtime,
+        tolerance: Tolerance,
         stages: Stages | None,
         hooks: list[Hooks],
         left_out: dict[str, str],
     ) -> None:
         self.runtime = runtime
         """The user's settings for onnxruntime, for a pass that runs the model itself."""
+        self.tolerance = tolerance
         self.steps: list[Step] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
@@ -169,6 +171,7 @@ class Context:
         contract = edit.apply(model, self)
         if model.journal.position != position:
             model.inference.forget()
+        if model.journal.position != position and not edit.keeps_types:
             model.refresh_annotations()
             outputs = model.graph.outputs
             refresh_outputs(

@@ -63,6 +63,9 @@ class Pass(abc.ABC):
 class Edit(Pass):
     """A change to what the model takes or computes, with a contract that says how."""
 
+    keeps_types: ClassVar[bool] = False
+    """Whether no value's type changes, so that the types which the model states can stay."""
+
     @abc.abstractmethod
     def apply(self, model: Model, context: Context) -> Contract:
         """Change `model`, and return what verification is to compare.

@@ -68,6 +68,8 @@ class Runtime:
         options.graph_optimization_level = _LEVELS[self.level]
         options.intra_op_num_threads = self.threads
         options.log_severity_level = _FATAL_ONLY
+        # An idle session would otherwise spin on the cores that the next one needs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         for library in self.custom_ops:
             try:
                 options.register_custom_ops_library(os.fspath(Path(library).absolute()))
@@ -93,6 +95,11 @@ class Runner:
         self._folder: Path | None = None
         self._session: tuple[object, Any] | None = None
 
+    @property
+    def session(self) -> Any:
+        """The `InferenceSession` that `run` uses."""
+        return self._loaded()
+
     def run(self, feeds: Feeds) -> Outputs:
         """The model's outputs by name. Raises `RunError`."""
         names = list(dict.fromkeys(port.name for port in self.outputs))
@@ -102,10 +109,7 @@ class Runner:
         """Any tensors of the main graph, given by name or as the values that they then were."""
         names = [self._skeleton.names[t] if isinstance(t, Value) else t for t in tensors]
         inner = tuple(sorted(set(names) - {port.name for port in self.outputs}))
-        key = self.runtime, inner
-        if self._session is None or self._session[0] != key:
-            self.close()
-            self._session = key, self.open_session(expose=inner)
+        session = self._loaded(inner)
         options = ort.RunOptions()
         options.log_severity_level = _FATAL_ONLY
         timer = threading.Timer(self.runtime.loop_seconds, setattr, (options, "terminate", True))
@@ -115,7 +119,7 @@ class Runner:
             arrays = {
                 k: np.asarray(v) if isinstance(v, np.generic) else v for k, v in feeds.items()
             }
-            return list(self._session[1].run(names, arrays, options))
+            return list(session.run(names, arrays, options))
         except Exception as error:  # onnxruntime's errors share no narrower base.
             if options.terminate:
                 seconds = self.runtime.loop_seconds
@@ -130,7 +134,7 @@ class Runner:
         """Those of `given` that fit the inputs, or else `count` generated ones that run."""
         if fitting := [feeds for feeds in given if misfit(feeds, self.inputs) is None]:
             return fitting
-        self._session = self._session or ((self.runtime, ()), self.open_session())
+        self._loaded()  # A model that does not load is not the fault of any feeds.
         found: list[Feeds] = []
         errors: list[RunError] = []
         try:
@@ -161,7 +165,7 @@ class Runner:
         except Exception as error:  # onnxruntime's errors share no narrower base.
             cause = _cause(error)
             hint = " Pass its library with --custom-ops." if "not a registered" in cause else ""
-            raise RunError(f"onnxruntime cannot load it: {cause}{hint}") from error
+            raise RunError(f"onnxruntime cannot load the model: {cause}{hint}") from error
         if self.runtime.provider not in session.get_providers():
             raise UsageError(f"onnxruntime could not start {self.runtime.provider}")
         return session
@@ -169,6 +173,13 @@ class Runner:
     def close(self) -> None:
         """Free the runtime's memory. The next run loads the model again."""
         self._session = None
+
+    def _loaded(self, inner: tuple[str, ...] = ()) -> Any:
+        key = self.runtime, inner
+        if self._session is None or self._session[0] != key:
+            self.close()
+            self._session = key, self.open_session(expose=inner)
+        return self._session[1]
 
     def _source(self, expose: Sequence[str]) -> bytes | Path:
         try:

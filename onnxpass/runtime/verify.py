@@ -103,7 +103,7 @@ class Verifier:
         try:
             self.cases = self.cases or self._make_cases()
         except RunError as error:
-            return Verdict("unverified", reason=f"the original does not run: {error}")
+            return Verdict("unverified", reason=f"there is nothing to compare with: {error}")
         try:
             verdicts = [self._judge_case(index, candidate) for index in range(len(self.cases))]
         except RunError as error:

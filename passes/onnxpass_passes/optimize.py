@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from onnxpass import Context, Model, Pass
-from onnxpass_passes.cleanup import EliminateDeadNodes
+from onnxpass_passes.cleanup import InlineFunctions, Simplify
+from onnxpass_passes.fuse import Fuse
+from onnxpass_passes.interop import ConvertOpset
+
+_MAX_ROUNDS = 50
 
 
 @dataclass(frozen=True)
@@ -21,4 +25,11 @@ class Optimize(Pass):
     """Convert to this opset first, which unlocks fusions into newer ops."""
 
     def run(self, model: Model, context: Context) -> None:
-        context.run(EliminateDeadNodes())
+        if self.opset is not None:
+            context.run(ConvertOpset(version=self.opset))
+        context.run(InlineFunctions(), Simplify())
+        # Each reaches its own fixed point, so one that changes nothing ends the work.
+        for _ in range(_MAX_ROUNDS):
+            if not (context.run(Fuse()) and context.run(Simplify())):
+                break
+        model.refresh_annotations(only_stale=True)
