@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import numpy_helper
 
 from onnxpass.errors import FileError, one_line
+from onnxpass.ir.spill import spill
 from onnxpass.ir.types import DType, TensorType
 
 Array: TypeAlias = NDArray[Any]
@@ -56,8 +57,12 @@ class Tensor:
         if array.dtype.kind in "US":
             array = array.astype(str).astype(object)
         array.flags.writeable = False
-        self._array = array
         self.dtype, self.shape = DType.of(array.dtype), array.shape
+        is_plain = self.dtype is not DType.STRING and self.dtype.bits >= 8
+        if is_plain and (place := spill(self, array)):
+            self.extent = Extent(*place)
+        else:
+            self._array = array
 
     @property
     def type(self) -> TensorType:

@@ -19,6 +19,7 @@ import onnxpass
 from onnxpass import FileError, Tensor
 from onnxpass.cli import main
 from onnxpass.io import external
+from onnxpass.ir import spill
 from onnxpass.testing import parse_model
 from protos import normalized, parse
 
@@ -302,3 +303,15 @@ def test_bodies_nested_past_the_limit_are_refused():
     for source in proto, proto.SerializeToString():
         with pytest.raises(FileError, match="nests bodies"):
             onnxpass.load(source)
+
+
+def test_computed_weights_past_the_budget_leave_memory_and_keep_their_values(tmp_path, monkeypatch):
+    monkeypatch.setattr(spill, "MEMORY_BUDGET", 3 << 20)
+    model = onnxpass.Model()
+    b, weights = onnxpass.Builder(model), np.arange(4 << 19, dtype=np.float32).reshape(4, -1)
+    b.output(b.Sum(b.input("x", "float32", [1]), *weights), "y")
+    held = [value for value in model.graph.initializers if value.constant.extent is None]
+    assert len(held) <= 1
+    onnxpass.save(model, tmp_path / "m.onnx")
+    (y,) = ort.InferenceSession(tmp_path / "m.onnx").run(None, {"x": np.zeros(1, np.float32)})
+    assert np.array_equal(y, weights.sum(axis=0))
