@@ -1,4 +1,4 @@
-"""Where weights that passes compute are kept: in memory up to a budget, then in a temporary file."""
+"""Where the weights that passes compute lie: in memory up to a budget, then in a temporary file."""
 
 from __future__ import annotations
 
