@@ -9,6 +9,7 @@ from onnxpass import Context, Model, Pass
 from onnxpass_passes.cleanup import InlineFunctions, Simplify
 from onnxpass_passes.fuse import Fuse
 from onnxpass_passes.interop import ConvertOpset
+from onnxpass_passes.speed import Tune
 
 _MAX_ROUNDS = 50
 
@@ -27,6 +28,9 @@ class Optimize(Pass):
     def run(self, model: Model, context: Context) -> None:
         if self.opset is not None:
             context.run(ConvertOpset(version=self.opset))
+        if self.target == "onnxruntime":
+            context.run(Tune())
+            return
         context.run(InlineFunctions(), Simplify())
         # Each reaches its own fixed point, so one that changes nothing ends the work.
         for _ in range(_MAX_ROUNDS):

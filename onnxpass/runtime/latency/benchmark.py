@@ -115,11 +115,8 @@ class _Entrant:
             self.runner.close()
 
     def open_session(self) -> Any:
-        options = self.runner.runtime.session_options()
-        # Or else an idle session's threads would spin on the cores that the next one needs.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         start = time.perf_counter()
-        session = self.runner.open_session(options)
+        session = self.runner.open_session()
         self.loads.append(time.perf_counter() - start)
         return session
 

@@ -26,6 +26,8 @@ _T = {2: 63.657, 3: 9.925, 4: 5.841, 5: 4.604, 6: 4.032, 7: 3.707, 8: 3.499}
 _BIAS = 0.01
 # A coarse clock may read no time at all, of which there is no ratio.
 _TICK = 1e-9
+# Beside a run this long, refilling the caches does not show.
+_LONG_RUN_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,8 @@ def time_sessions(
     while not samples[0] or time.monotonic() < deadline:
         order.shuffle(entries)
         for session, arrays, times in entries:
-            session.run(None, arrays)  # The other models have pushed this one out of the caches.
+            if not times or times[-1] < _LONG_RUN_SECONDS:
+                session.run(None, arrays)  # The other models have pushed it out of the caches.
             start = now()
             session.run(None, arrays)
             times.append(max(now() - start, _TICK))

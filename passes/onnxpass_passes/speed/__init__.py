@@ -1,3 +1,5 @@
 """Rewrites that remove work for onnxruntime."""
 
-__all__: list[str] = []
+from onnxpass_passes.speed.tune import Tune
+
+__all__ = ["Tune"]
