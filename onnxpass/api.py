@@ -6,9 +6,10 @@ from collections.abc import Iterable
 
 import onnx
 
-from onnxpass import dims, report
+from onnxpass import dims
 from onnxpass.analysis.facts import Facts, NotKnown, Site, infers
 from onnxpass.analysis.layout import slice_extent
+from onnxpass.analysis.reshaping import reshape_outcome
 from onnxpass.dims import Dim
 from onnxpass.errors import (
     FileError,
@@ -32,19 +33,18 @@ from onnxpass.pipeline.passes import Edit, Pass, Repeat, RulePass
 from onnxpass.pipeline.registry import Registry, registry
 from onnxpass.pipeline.result import Hooks, Result, Step
 from onnxpass.pipeline.text import parse_pipeline
-from onnxpass.report import *  # noqa: F403
 from onnxpass.rewrite.driver import Rewrite
 from onnxpass.rewrite.patterns import Pattern, constants, op, optional, variables
 from onnxpass.rewrite.rules import Replacement, Rule, rule
-from onnxpass.runtime import latency
 from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.feeds import Feeds, FeedSource
-from onnxpass.runtime.latency import *  # noqa: F403
+from onnxpass.runtime.latency import Benchmark, SpeedUp, bench, time_sessions, timing_feeds
 from onnxpass.runtime.runner import Outputs, Runner, Runtime
 from onnxpass.runtime.verify import Case, Contract, Trial, Verdict
 
 __all__ = [
     "Array",
+    "Benchmark",
     "Builder",
     "Case",
     "Context",
@@ -82,6 +82,7 @@ __all__ = [
     "Runtime",
     "Shape",
     "Site",
+    "SpeedUp",
     "Step",
     "Tensor",
     "TensorType",
@@ -93,6 +94,7 @@ __all__ = [
     "Value",
     "Verdict",
     "VerificationError",
+    "bench",
     "constants",
     "did_you_mean",
     "dims",
@@ -105,15 +107,16 @@ __all__ = [
     "parse_pipeline",
     "registry",
     "remove_if_unused",
+    "reshape_outcome",
     "rule",
     "run",
     "save",
     "slice_extent",
+    "time_sessions",
+    "timing_feeds",
     "types_conflict",
     "variables",
 ]
-__all__ += report.__all__
-__all__ += latency.__all__
 
 
 def optimize(

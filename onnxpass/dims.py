@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,10 +17,12 @@ from typing import TypeAlias
 __all__ = [
     "MAX_SIZE",
     "Dim",
+    "Emptiness",
     "Sym",
     "anonymous",
     "bounds",
     "broadcast",
+    "emptiness_cases",
     "evaluate",
     "exact_quotient",
     "is_named",
@@ -41,6 +44,7 @@ MAX_SIZE = 2**31 - 1
 _MAX_KEY_LENGTH = 600
 _MAX_TERMS = 16
 _MAX_DEGREE = 8
+_MAX_CASE_VARIABLES = 5
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -260,6 +264,55 @@ def evaluate(dim: Dim, sizes: Mapping[str, Dim] | Mapping[Sym, Dim]) -> Dim:
         return result
 
     return sum(factor * product(map(value, monomial)) for monomial, factor in _terms(dim))
+
+
+@dataclass(frozen=True)
+class Emptiness:
+    """One choice of which sizes are 0. All the others are at least 1."""
+
+    empty: int
+    """How many are 0."""
+    _sizes: Mapping[Sym, Dim]
+
+    def __call__(self, shape: Iterable[Dim]) -> tuple[Dim, ...]:
+        """These dims in this case. They can be compared only with others of the same case."""
+        return tuple(map(self._at, shape))
+
+    def _at(self, dim: Dim) -> Dim:
+        if isinstance(dim, int):
+            return dim
+        return self._sizes[dim] if dim in self._sizes else evaluate(dim, self._sizes)
+
+
+def emptiness_cases(shape: Iterable[Dim]) -> list[Emptiness] | None:
+    """Cases that together cover all values of these dims, or None if they would be too many.
+
+    Much that holds for real sizes fails at 0, and this is how to prove that it does not.
+    """
+    found = {size for dim in shape for size in _variables(dim)}
+    sizes = sorted(found, key=_key)
+    if len(sizes) > _MAX_CASE_VARIABLES:
+        return None
+    choices = [(_of_atom(_Atom(f"+{i}", "anonymous", 1, MAX_SIZE)), 0) for i in range(len(sizes))]
+    return [
+        Emptiness(choice.count(0), dict(zip(sizes, choice, strict=True)))
+        for choice in itertools.product(*choices)
+    ]
+
+
+def _variables(dim: Dim) -> Iterator[Sym]:
+    """The parts of `dim` that may be 0 whatever the others are."""
+    if isinstance(dim, int):
+        return
+    if bounds(dim)[0] == 0 and any(factor < 0 for _, factor in dim._terms):
+        yield dim
+        return
+    for atom in (atom for monomial, _ in dim._terms for atom in monomial if atom.low == 0):
+        if atom.arguments and atom.kind != "floordiv":
+            for argument in atom.arguments:
+                yield from _variables(argument)
+        else:
+            yield _of_atom(atom)
 
 
 def _floor_divide(a: Dim, b: Dim) -> Dim:

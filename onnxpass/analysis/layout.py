@@ -20,8 +20,12 @@ from onnxpass.analysis.facts import (
     infers,
     plain_ints,
 )
+from onnxpass.analysis.reshaping import reshape_result
 from onnxpass.dims import Dim
 from onnxpass.ir.types import DType
+
+_MAX_TENSOR_SIZE = 2**40
+"""No tensor is taken to have more elements."""
 
 
 def _reshaped(source: Facts, shape: Sequence[Dim]) -> Facts:
@@ -56,30 +60,17 @@ def _size(site: Site) -> Facts:
 
 @infers("Reshape")
 def _reshape(site: Site) -> Facts:
-    source, target = site.inputs[0], site.dims("shape")
-    old = source.known_shape
-    shape: list[Dim] = []
-    for axis, entry in enumerate(target):
-        if entry != -1 and not dims.known_le(0, entry):
-            entry = site.fresh(axis)  # It may turn out to be -1.
-        elif not site.attribute("allowzero") and not dims.known_different(entry, 0):
-            if old is None:
-                entry = site.fresh(axis)
-            elif axis < len(old) and not _zero_fails(target, axis, old):
-                entry = dims.nonzero_or(entry, old[axis])
-        shape.append(entry)
-    if -1 in shape:
-        axis = shape.index(-1)
-        others = dims.product(shape[:axis] + shape[axis + 1 :])
-        shape[axis] = site.fresh(axis) if old is None else dims.product(old) // others
-    return _reshaped(source, shape)
-
-
-def _zero_fails(target: Sequence[Dim], axis: int, old: Sequence[Dim]) -> bool:
-    """Whether a 0 at `axis` would make the Reshape fail, or else copy a size that is 0 too."""
-    others = [*target[:axis], *target[axis + 1 :]]
-    empties_input = dims.exact_quotient(dims.product(old), target[axis]) is not None
-    return empties_input and all(dims.known_le(1, dim) for dim in others)
+    source, target = site.inputs[0], tuple(site.dims("shape"))
+    old, allowzero = source.known_shape, bool(site.attribute("allowzero"))
+    if old is not None and (usual := reshape_result(old, target, allowzero)) is not None:
+        return _reshaped(source, [site.fresh(a) if d is None else d for a, d in enumerate(usual)])
+    return _reshaped(
+        source,
+        [
+            entry if dims.known_le(0 if allowzero else 1, entry) else site.fresh(axis)
+            for axis, entry in enumerate(target)
+        ],
+    )
 
 
 @infers("Flatten")
@@ -179,6 +170,10 @@ def _slice(site: Site) -> Facts:
         )
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         axis = axis_of(axis, len(shape))
+        others = dims.product(source.shape[:axis] + source.shape[axis + 1 :])
+        # Exporters write "to the end" as any large number, such as 10**9.
+        if step > 0 and isinstance(end, int) and end * dims.bounds(others)[0] >= _MAX_TENSOR_SIZE:
+            end = dims.MAX_SIZE
         try:
             first, shape[axis] = slice_extent(shape[axis], start, end, step)
         except NotKnown:

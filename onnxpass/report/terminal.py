@@ -26,3 +26,8 @@ def table(*headers: str, numeric: tuple[int, ...] = ()) -> Table:
     for index, header in enumerate(headers):
         made.add_column(header, justify="right" if index in numeric else "left", overflow="fold")
     return made
+
+
+def shortened(text: str, most: int = 68) -> str:
+    """`text`, cut to a length that suits one line."""
+    return text if len(text) <= most else text[: most - 3] + "..."

@@ -130,5 +130,5 @@ def test_a_version_that_does_not_exist_is_wrong_usage():
 
 
 def test_an_opset_at_which_onnxruntime_lacks_the_op_is_refused():
-    with pytest.raises(PassError, match=r"Relu 'y' to opset 5: onnxruntime cannot load it"):
+    with pytest.raises(PassError, match=r"Relu 'y' to opset 5: onnxruntime cannot load"):
         onnxpass.run(parse_model(f"{IMAGE} {{ y = Relu(x) }}", opset=7), "convert_opset(version=5)")

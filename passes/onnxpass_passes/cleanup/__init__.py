@@ -1,5 +1,6 @@
 """Passes that remove or simplify nodes."""
 
+from onnxpass_passes.cleanup.annotations import InferShapes
 from onnxpass_passes.cleanup.dead_nodes import EliminateDeadNodes
 from onnxpass_passes.cleanup.duplicates import (
     EliminateCommonSubexpressions,
@@ -14,6 +15,7 @@ __all__ = [
     "EliminateDeadNodes",
     "EliminateNoOps",
     "FoldConstants",
+    "InferShapes",
     "InlineFunctions",
     "MergeEqualInitializers",
     "Simplify",

@@ -23,6 +23,7 @@ from onnxpass import (
     types_conflict,
 )
 from onnxpass_passes.cleanup.keys import operation_key
+from onnxpass_passes.ops import RESHAPES
 
 MAX_WORK_BYTES = 64 << 20
 """No intermediate result may be this much larger than the constants that it is made from."""
@@ -30,7 +31,6 @@ MAX_LOOP_SECONDS = 1.0
 
 _MAX_TRIPS = 100_000  # About what fits into that time.
 _MAX_SESSIONS = 256
-_RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _EXPANDING = ("ConstantOfShape", "Expand", "Range", "Tile")
 # onnxruntime computes these through doubles, so other runtimes differ on large integers.
 _THROUGH_DOUBLES = ("Pow", "ReduceL1", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare")
@@ -157,7 +157,7 @@ def _run_reference(
 
 def _rearranged(node: Node) -> Tensor | None:
     """The result of an op that only moves elements, which needs no kernel for their type."""
-    if not node.is_op(*_RESHAPES, "Transpose") or static_bytes(node.output) is None:
+    if not node.is_op(*RESHAPES, "Identity", "Transpose") or static_bytes(node.output) is None:
         return None
     source: Array | None = node.operands[0].array
     shape: Any = node.output.shape

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxpass import Builder, DType, Node, Value, constants, op, rule, variables
+from onnxpass_passes.ops import has_shape_of, uniform_value
 
 x, other, condition = variables("x other condition")
 (c,) = constants("c")
@@ -124,26 +125,11 @@ def remove_neutral_operand(b: Builder, root: Node, x: Value, other: Value) -> Va
     return x
 
 
-def has_shape_of(a: Value, b: Value) -> bool:
-    """Whether the two are proven to have one shape."""
-    shape = a.shape
-    return shape is not None and shape == b.shape
-
-
-def uniform_value(value: Value) -> np.generic | None:
-    """The one number that fills a constant, or a constant that is only expanded."""
-    node, tensor = value.producer, value.constant
-    if node is not None and node.is_op("ConstantOfShape") and not node.has_references:
-        tensor = node.get("value")
-        if tensor is None:
-            return np.float32(0)
-    elif node is not None and node.is_op("Expand"):
-        tensor = node.operands[0].constant
-    if tensor is None or tensor.dtype is DType.STRING or not 0 < tensor.nbytes <= 1 << 20:
-        return None
-    items = tensor.array.reshape(-1, 1)
-    bits = items.view(np.uint8)
-    return items[0, 0] if (bits == bits[0]).all() else None
+@rule(op("Max", "Min")(x, other))
+def remove_infinite_bound(b: Builder, root: Node, x: Value, other: Value) -> Value | None:
+    """Remove a Max with minus infinity, or a Min with infinity."""
+    bound = -np.inf if root.is_op("Max") else np.inf
+    return x if other.rank == 0 and other.dtype.is_float and uniform_value(other) == bound else None
 
 
 def _sign_of_zero_may_matter(start: Value) -> bool:
@@ -188,4 +174,5 @@ RULES = (
     remove_repetition,
     remove_double_negation,
     remove_neutral_operand,
+    remove_infinite_bound,
 )

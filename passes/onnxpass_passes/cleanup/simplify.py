@@ -5,7 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxpass import Context, Model, Pass, RulePass
-from onnxpass_passes.cleanup import no_ops
+from onnxpass_passes.cleanup import (
+    algebra,
+    broadcasts,
+    casts,
+    no_ops,
+    reshapes,
+    sequences,
+    shapes,
+    slices,
+    transposes,
+)
 from onnxpass_passes.cleanup.dead_nodes import EliminateDeadNodes
 from onnxpass_passes.cleanup.duplicates import (
     SMALL_BYTES,
@@ -13,6 +23,12 @@ from onnxpass_passes.cleanup.duplicates import (
     common_subexpression_rule,
 )
 from onnxpass_passes.cleanup.folding import folding_rules
+
+_STATELESS_RULES = tuple(
+    rule
+    for family in (casts, shapes, transposes, reshapes, slices, broadcasts, sequences, algebra)
+    for rule in family.RULES
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,8 @@ class Simplify(Pass):
             *no_ops.RULES,
             *folding_rules(),
             common_subexpression_rule(),
+            shapes.equal_shape_value_rule(),
+            *_STATELESS_RULES,
         ]
         context.run(EliminateDeadNodes())
         while True:

@@ -8,9 +8,9 @@ import numpy as np
 
 from onnxpass import Array, Builder, Node, Value, dims, op
 from onnxpass_passes.fuse.precision import FLOATS, narrowed
+from onnxpass_passes.ops import RESHAPES
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
-RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 affine_op = op(*_ARITHMETIC, "Neg", "BatchNormalization")(...)
 """A node for which `Affine.of` may have an answer."""

@@ -14,11 +14,6 @@ _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _PRODUCTS = ("Gemm", "MatMul")
 _LAST_AXIS_NORMS = ("LayerNormalization", "RMSNormalization")
 
-# A rewritten weight must be held in memory, which one in a file otherwise never is. Large
-# matrices come by the gigabyte, and beside their product a scaling costs nothing.
-_LARGEST_EXTERNAL_MATRIX = 4 << 20
-_LARGEST_EXTERNAL_KERNEL = 64 << 20
-
 
 @dataclass(frozen=True)
 class Layer:
@@ -84,7 +79,7 @@ class Layer:
         if bias is None:
             return None
         if affine.shifts:
-            if not (self._sees_no_border and self._can_shift and self._is_affordable):
+            if not (self._sees_no_border and self._can_shift):
                 return None
             if not is_mild_shift(affine.shift, self.weight.dtype):
                 return None
@@ -131,12 +126,6 @@ class Layer:
             return set(self.weight.shape[2:]) == {1}
         return not any(node.get("pads", ()))
 
-    @property
-    def _is_affordable(self) -> bool:
-        is_matrix = self.node.op_type in _PRODUCTS
-        limit = _LARGEST_EXTERNAL_MATRIX if is_matrix else _LARGEST_EXTERNAL_KERNEL
-        return self.weight.extent is None or self.weight.nbytes <= limit
-
     def _bias_array(self) -> Array | None:
         """What the layer adds, if that is a constant that differs by channel only."""
         if self.bias is None:
@@ -172,7 +161,7 @@ class Layer:
         if factor is not None:
             # A copy of a shared weight would grow the file, unless it is no more than a bias.
             is_shared = node.operands[1].user_count > 1 and self.weight.size > self._channels
-            if self._is_affordable and not is_shared:
+            if not is_shared:
                 weight = narrowed(self.weight.array * factor, dtype)
             elif node.op_type == "Gemm" and factor.size == 1 and dtype is DType.FLOAT32:
                 settings["alpha"] = node.get("alpha") * factor.item()

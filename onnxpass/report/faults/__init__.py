@@ -1,0 +1,130 @@
+"""Finding all that is wrong with a model."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import onnx
+from rich.console import Group, RenderableType
+
+from onnxpass.errors import FileError, InvalidModelError
+from onnxpass.io.check import checker_fault
+from onnxpass.io.lift import ReadTensor
+from onnxpass.io.lower import lower
+from onnxpass.ir.tensors import Tensor
+from onnxpass.ir.types import DType
+from onnxpass.model import Model, Source, gc_paused, lift_model, read_source
+from onnxpass.report.faults.fault import EXPORT_AGAIN, Fault
+from onnxpass.report.faults.runtime import Prober
+from onnxpass.report.faults.schemas import node_faults, stale_types
+from onnxpass.report.faults.wiring import patch_wiring
+from onnxpass.report.opening import absent_tensor
+from onnxpass.report.terminal import line
+from onnxpass.runtime.runner import Runtime
+
+__all__ = ["Fault", "check", "render_faults"]
+
+_MOST_OF_A_KIND = 10
+
+
+def check(
+    source: Source | Model, *, custom_ops: Iterable[str | os.PathLike[str]] = ()
+) -> list[Fault]:
+    """Every fault of a model, the errors first. It is not run, and no large weight is read."""
+    read: ReadTensor
+    if isinstance(source, Model):
+        skeleton = lower(source)
+        proto, read = skeleton.proto, skeleton.tensor
+    else:
+        proto, read = read_source(source)
+    runtime = Runtime(threads=1, custom_ops=tuple(map(str, custom_ops)))
+    with gc_paused():
+        faults = patch_wiring(proto)
+        weights = _WeightChecker(read)
+        try:
+            model = lift_model(proto, weights)
+        except InvalidModelError as error:
+            lifting = Fault("invalid", "the model", str(error), EXPORT_AGAIN)
+            return [*faults, *weights.faults(), lifting]
+        faults += weights.faults()
+        weights.detach(model)
+        faults += _model_faults(model, runtime, is_sound=not faults)
+    return sorted(faults, key=lambda fault: fault.severity)
+
+
+def render_faults(faults: list[Fault], *, everything: bool = False) -> RenderableType:
+    """Each fault with its fix, but only the first few of a kind unless `everything` is wanted."""
+    groups: dict[tuple[str, str], list[Fault]] = {}
+    for fault in faults:
+        groups.setdefault((fault.severity, fault.kind), []).append(fault)
+    lines = []
+    for (severity, kind), group in groups.items():
+        shown = group if everything else group[:_MOST_OF_A_KIND]
+        for fault, following in zip(shown, [*shown[1:], None], strict=True):
+            lines.append(line(f"{severity}: {fault}", "red" if severity == "error" else "yellow"))
+            if following is None or following.fix != fault.fix:
+                lines.append(line(f"  fix: {fault.fix}"))
+        if hidden := len(group) - len(shown):
+            lines.append(line(f"  and {hidden} more of the kind {kind}; --all lists them"))
+    errors = sum(fault.severity == "error" for fault in faults)
+    tally = f"errors: {errors}, warnings: {len(faults) - errors}" if faults else "no faults"
+    return Group(*lines, line(tally, "bold" if errors else "green"))
+
+
+def _model_faults(model: Model, runtime: Runtime, *, is_sound: bool) -> list[Fault]:
+    faulty, prober = node_faults(model), Prober(model, runtime)
+    faults = [*prober.version_faults(), *faulty.values(), *stale_types(model, faulty)]
+    faults += prober.node_faults(faulty)
+    if not is_sound or any(fault.severity == "error" for fault in faults):
+        return faults
+    # These two name one fault only, so they come last, as a net for what the others miss.
+    breach = checker_fault(lower(model).proto)
+    refusal = prober.load_fault()
+    if breach:
+        faults.append(Fault("invalid", "the model", breach, EXPORT_AGAIN, "warning"))
+    return [*faults, refusal] if refusal else faults
+
+
+class _WeightChecker:
+    """Reads tensors for lifting, and notes those whose data is missing or damaged."""
+
+    def __init__(self, read: ReadTensor) -> None:
+        self._read = read
+        self._errors: dict[str, list[tuple[str, FileError]]] = {}
+        self._absent: set[Tensor] = set()
+
+    def __call__(self, proto: onnx.TensorProto) -> Tensor:
+        try:
+            tensor = self._read(proto)
+            if tensor.extent is None and tensor.dtype is not DType.STRING:
+                deque(tensor.chunks(), maxlen=0)
+            return tensor
+        except FileError as error:
+            files = [entry.value for entry in proto.external_data if entry.key == "location"]
+            self._errors.setdefault(files[0] if files else proto.name, []).append(
+                (proto.name, error)
+            )
+            tensor = absent_tensor(proto, error)
+            self._absent.add(tensor)
+            return tensor
+
+    def faults(self) -> Iterator[Fault]:
+        """One fault for each file, however many tensors lie in it."""
+        fix = "Copy or download the model again, with its weights file whole and beside it."
+        for (name, error), *others in self._errors.values():
+            more = f" (and {len(others)} more tensors)" * bool(others)
+            yield Fault("weights", f"tensor {name!r}", f"{error}{more}", fix)
+
+    def detach(self, model: Model) -> None:
+        """Put inputs in the place of absent tensors, so that inference does not ask for data."""
+        for root in model.roots if self._absent else ():
+            for value in [value for scope in root.scopes() for value in scope.values()]:
+                if (tensor := value.constant) in self._absent and tensor:
+                    value.replace_uses(root.add_input(value.name, tensor.type))
+                    value.declared = None
+                    if value.producer:
+                        value.graph.remove_node(value.producer)
+                    else:
+                        value.graph.remove_constant(value)

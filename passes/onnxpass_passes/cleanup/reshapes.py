@@ -1,0 +1,197 @@
+"""Rules for ops that change the shape and leave the order of the elements."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+from onnxpass import (
+    Builder,
+    Dim,
+    Node,
+    NotKnown,
+    Shape,
+    Value,
+    dims,
+    op,
+    reshape_outcome,
+    rule,
+    variables,
+)
+from onnxpass_passes.ops import RESHAPES, producer
+
+x, target = variables("x target")
+
+_Step = tuple[Shape, bool]
+"""The target of a Reshape, and its allowzero."""
+
+
+@rule(op.Reshape(x, target, ...), since_opset=5)
+def make_target_constant(b: Builder, root: Node, x: Value, target: Value) -> Value | None:
+    """Replace a computed target by a constant, if that is the same even where sizes are 0."""
+    if target.constant is not None or x.shape is None:
+        return None
+    constant = _constant_target(x.shape, _steps([root]))
+    return None if constant is None else b.Reshape(x, list(constant))
+
+
+@rule(op(*RESHAPES, "Transpose")(...), since_opset=5)
+def merge_reshapes(b: Builder, root: Node) -> Value | None:
+    """Two reshaping ops in a row become one or none. So do Transposes that move only unit axes."""
+    inner = producer(root.operands[0], *RESHAPES, "Transpose")
+    if inner is None or not (_keeps_order(root) and _keeps_order(inner)):
+        return None
+    source, old, new = inner.operands[0], inner.operands[0].shape, root.output.shape
+    if old is not None and old == new:
+        return source
+    if inner.output.user_count > 1:
+        return None
+    if old is None or new is None:
+        is_explicit = root.is_op("Reshape") and _is_explicit(root)
+        return b.like(root, source, root.operands[1]).output if is_explicit else None
+    if axes := _unit_axes_between(old, new):
+        return b.Unsqueeze(source, axes=axes)
+    if axes := _unit_axes_between(new, old):
+        return b.Squeeze(source, axes=axes)
+    steps = _steps([inner, root])
+    if (constant := _constant_target(old, steps)) is not None:
+        return b.Reshape(source, list(constant))
+    if root.is_op("Reshape") and (_is_explicit(root) or _agree(old, steps, steps[1:])):
+        return b.like(root, source, root.operands[1]).output
+    return None
+
+
+@rule(op.Reshape(op.Transpose(op.Reshape(x, ...).named("inner"), ...).named("middle"), ...))
+def transpose_without_reshaping(
+    b: Builder, root: Node, x: Value, inner: Node, middle: Node
+) -> Value | None:
+    """Axes that are joined, moved and parted again are only moved."""
+    old, perm, steps = x.shape, middle.get("perm"), _steps([inner, root])
+    if old is None or perm is None or not steps or len(old) != root.output.rank:
+        return None
+    cases = dims.emptiness_cases([*old, *steps[0][0], *steps[1][0]])
+    if cases is None:
+        return None
+    moves: list[int] | None = None
+    try:
+        for case in cases:
+            sizes = case(old)
+            joined = reshape_outcome(sizes, case(steps[0][0]), steps[0][1], case)
+            if joined is None:
+                continue
+            if not case.empty:
+                groups = _groups(sizes, joined)
+                moves = groups and [axis for group in perm for axis in groups[group]]
+            moved = [joined[axis] for axis in perm]
+            result = reshape_outcome(moved, case(steps[1][0]), steps[1][1], case)
+            if not moves or result not in (None, tuple(sizes[axis] for axis in moves)):
+                return None
+    except NotKnown:
+        return None
+    return b.Transpose(x, perm=moves) if moves else None
+
+
+def reshaped(b: Builder, value: Value, shape: Shape) -> Value | None:
+    """`value` in another shape of as many elements, if constants can say which."""
+    old = value.shape
+    if old is None or old == shape:
+        return None if old is None else value
+    constant = _constant_target(old, ((shape, True),))
+    return None if constant is None else b.Reshape(value, list(constant))
+
+
+def _keeps_order(node: Node) -> bool:
+    if not node.is_op("Transpose"):
+        return True
+    shape = node.operands[0].shape
+    moved = [axis for axis in node.get("perm") if shape[axis] != 1] if shape else [1, 0]
+    return moved == sorted(moved)
+
+
+def _is_explicit(reshape: Node) -> bool:
+    """Whether the target copies no size, and so means the same whatever the input's shape."""
+    entries = reshape.operands[1].elements
+    return entries is not None and all(dims.known_different(entry, 0) for entry in entries)
+
+
+def _steps(nodes: Sequence[Node]) -> tuple[_Step, ...]:
+    """Each node as a Reshape, or nothing if one is not understood."""
+    steps = []
+    for node in nodes:
+        is_reshape = node.is_op("Reshape") and node.input_count > 1
+        entries = node.operands[1].elements if is_reshape else node.output.shape
+        if entries is None:
+            return ()
+        steps.append((entries, not is_reshape or bool(node.get("allowzero"))))
+    return tuple(steps)
+
+
+@functools.lru_cache(maxsize=4096)
+def _constant_target(old: Shape, steps: tuple[_Step, ...]) -> Shape | None:
+    """A target of numbers that takes `old` where `steps` do."""
+    cases = dims.emptiness_cases([*old, *(dim for entries, _ in steps for dim in entries)])
+    try:
+        usual = cases and steps and _outcome(old, steps, cases[0])
+    except NotKnown:
+        return None
+    if not cases or not usual:
+        return None
+    candidates = _candidates(cases[0](old), usual)
+    return next((c for c in candidates if _agree(old, steps, ((c, False),))), None)
+
+
+def _candidates(old: Shape, new: Sequence[Dim]) -> Iterator[Shape]:
+    choices = [
+        [dim] if isinstance(dim, int) else [0, -1] if old[axis : axis + 1] == (dim,) else [-1]
+        for axis, dim in enumerate(new)
+    ]
+    return (c for c in itertools.islice(itertools.product(*choices), 16) if c.count(-1) <= 1)
+
+
+def _agree(old: Shape, steps: tuple[_Step, ...], others: tuple[_Step, ...]) -> bool:
+    """Whether `others` give what `steps` give, wherever those do not fail."""
+    cases = dims.emptiness_cases([*old, *(dim for entries, _ in steps for dim in entries)])
+    try:
+        return bool(steps and cases) and all(
+            _outcome(old, steps, case) in (None, _outcome(old, others, case))
+            for case in cases or ()
+        )
+    except NotKnown:
+        return False
+
+
+def _outcome(old: Shape, steps: tuple[_Step, ...], case: dims.Emptiness) -> Shape | None:
+    shape: Shape | None = case(old)
+    for entries, allowzero in steps:
+        shape = None if shape is None else reshape_outcome(shape, case(entries), allowzero, case)
+    return shape
+
+
+def _unit_axes_between(short: Shape, long: Shape) -> list[int] | None:
+    """The axes of size 1 by which `long` exceeds `short`."""
+    axes, rest = [], list(short)
+    for axis, dim in enumerate(long):
+        if rest and rest[0] == dim:
+            del rest[0]
+        elif dim == 1:
+            axes.append(axis)
+        else:
+            return None
+    return None if rest else axes
+
+
+def _groups(fine: Shape, coarse: Shape) -> list[list[int]] | None:
+    """For each axis of `coarse`, the axes of `fine` that it joins."""
+    groups, start = [], 0
+    for size in coarse:
+        ends = range(start + 1, len(fine) + 1)
+        end = next((end for end in ends if dims.product(fine[start:end]) == size), None)
+        if end is None:
+            return None
+        groups.append(list(range(start, end)))
+        start = end
+    return groups if start == len(fine) else None
+
+
+RULES = (make_target_constant, merge_reshapes, transpose_without_reshaping)

@@ -1,0 +1,112 @@
+"""Rules for arithmetic on shapes, whose results inference knows as expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from onnxpass import Builder, DType, Graph, Node, Rule, Value, op, rule, variables
+from onnxpass_passes.cleanup.duplicates import enclosing_scopes
+from onnxpass_passes.ops import depth, producer
+
+x, shape, index = variables("x shape index")
+
+_SHAPE_RANGES = 15
+"""The first opset in which Shape takes a start and an end."""
+
+
+def equal_shape_value_rule() -> Rule:
+    """The rule that merges equal expressions. It remembers them, so make it anew for each run."""
+    seen: dict[tuple[Graph, Hashable], Value] = {}
+
+    @rule(op.any)
+    def reuse_equal_shape_value(b: Builder, root: Node) -> dict[Value, Value] | None:
+        """Compute each size or shape once, however differently the model spells it."""
+        if root.output_count != 1 or (key := _key(value := root.output)) is None:
+            return None
+        for scope in enclosing_scopes(root.graph):
+            twin = seen.get((scope, key))
+            if twin and twin is not value and twin.alive and twin.user_count and _key(twin) == key:
+                if depth(twin) <= depth(value):
+                    return None if value.is_output else {value: twin}
+                if scope is root.graph and not twin.is_output:
+                    seen[scope, key] = value
+                    return {twin: value}
+        seen[root.graph, key] = value
+        return None
+
+    return reuse_equal_shape_value
+
+
+def _key(value: Value) -> Hashable:
+    elements = value.elements if value.dtype in (DType.INT64, DType.INT32) else None
+    if not elements or all(isinstance(item, int) for item in elements):
+        return None
+    return value.type, elements
+
+
+@rule(op("Cast", "Concat", "Gather", "Reshape", "Shape", "Slice", "Unsqueeze")(...))
+def read_sizes_at_source(b: Builder, root: Node) -> Value | None:
+    """A run of sizes that an input has, or the tensor whose shape is picked apart, is one Shape."""
+    result = root.output
+    if result.dtype is not DType.INT64 or result.rank != 1 or _key(result) is None:
+        return None
+    sizes, own = result.elements or (), root.operands[0] if root.is_op("Shape") else None
+    main = root.graph.module.graph
+    if own is not None and own.is_input:
+        return None
+    inputs = main.inputs if root.graph.root is main else ()
+    for source in (*inputs, *([] if own else _measured(root))):
+        whole = source.shape or ()
+        if whole == sizes:
+            return b.Shape(source)
+        for start in range(len(whole) - len(sizes) + 1) if b.opset >= _SHAPE_RANGES else ():
+            if whole[start : start + len(sizes)] == sizes:
+                return b.Shape(source, start=start, end=start + len(sizes))
+    return None
+
+
+def _measured(node: Node) -> list[Value]:
+    """The tensor whose Shape the first operands of `node` go back to."""
+    inner: Node | None = node
+    for _ in range(6):
+        inner = inner.operands[0].producer if inner and inner.operands else None
+        if inner and inner.is_op("Shape"):
+            return inner.operands
+    return []
+
+
+@rule(op("Unsqueeze", "Reshape")(op.Gather(shape, index), ...))
+def gather_as_vector(b: Builder, root: Node, shape: Value, index: Value) -> Value | None:
+    """One element of a vector is picked as a vector, instead of as a scalar that gets an axis."""
+    if shape.rank != 1 or index.rank != 0 or index.array is None or root.output.shape != (1,):
+        return None
+    return b.Gather(shape, index.array.reshape(1))
+
+
+@rule(op("Gather", "Slice", "Squeeze")(x, ...))
+def pick_from_concat(b: Builder, root: Node, x: Value) -> Value | None:
+    """An element of a shape that was just put together is the value that went into it."""
+    joined, wanted = producer(x, "Concat"), _key(root.output)
+    if joined is None or wanted is None:
+        return None
+    for part in joined.operands:
+        inner = producer(part, "Unsqueeze", "Reshape")
+        for candidate in (part, *(inner.operands[:1] if inner else ())):
+            if _key(candidate) == wanted:
+                return candidate
+    return None
+
+
+@rule(op.Expand(x, shape))
+def make_expansion_constant(b: Builder, root: Node, x: Value, shape: Value) -> Value | None:
+    """Where the tensor has a computed size already, the target of an Expand needs only a 1."""
+    old, new = x.shape, root.output.shape
+    if shape.constant is not None or old is None or new is None:
+        return None
+    padded = (1,) * (len(new) - len(old)) + old
+    sizes = [1 if before == after else after for before, after in zip(padded, new, strict=True)]
+    is_fixed = all(isinstance(size, int) for size in sizes)
+    return b.Expand(x, sizes) if is_fixed and sizes else None
+
+
+RULES = (read_sizes_at_source, gather_as_vector, pick_from_concat, make_expansion_constant)

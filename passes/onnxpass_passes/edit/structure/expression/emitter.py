@@ -1,0 +1,136 @@
+"""A builder for ops as users write them: each is checked, and means the same at every opset."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnxpass import Builder, DType, Model, Node, Tensor, UsageError, Value
+from onnxpass_passes.edit.faults import fault
+
+Operand: TypeAlias = Any
+"""A `Value`, a tuple of an op's several results, or plain data: number, text, None or list."""
+
+MAX_RESULTS = 1024
+
+_SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+_LAST_AXIS_OPS = (*_SOFTMAXES, "ArgMax", "ArgMin")
+_SINGLE_AXIS_SOFTMAX = 13
+NEGATIVE_AXES = 11
+"""The first opset in which axes and indices may count from the end."""
+
+
+class Emitter(Builder):
+    """Raises `UsageError` for a node that is not valid, or not at this opset."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.model = model
+
+    def node(
+        self,
+        op_type: str,
+        /,
+        *inputs: Any,
+        outputs: int | None = None,
+        domain: str = "",
+        name: str = "",
+        **settings: Any,
+    ) -> Node:
+        """Add a node as `Builder.node` does."""
+        if not isinstance(domain, str) or not isinstance(name, str):
+            raise UsageError("name and domain take text")
+        if not domain:
+            settings = self._standard_settings(op_type, inputs, settings)
+            if op_type == "Split" and isinstance(settings.get("split"), list):
+                outputs = outputs or len(settings["split"])
+            outputs = outputs or settings.get("num_outputs")
+            if op_type in _SOFTMAXES and self._would_flatten(inputs, settings["axis"]):
+                return self._softmax_by_transposing(op_type, inputs[0], settings["axis"])
+        if outputs is not None and (type(outputs) is not int or not 0 < outputs <= MAX_RESULTS):
+            raise UsageError(f"outputs takes a number from 1 to {MAX_RESULTS}")
+        made = super().node(op_type, *inputs, outputs=outputs, domain=domain, name=name, **settings)
+        if problem := fault(self.model, made):
+            given = " and ".join(str(value.type) for value in made.operands)
+            raise UsageError(f"{op_type} cannot take {given or 'this'}: {problem}")
+        return made
+
+    def tensor(self, operand: Operand, dtype: DType | None = None) -> Value:
+        """`operand` as a tensor. Plain data gets `dtype`, or else the one that it suggests."""
+        if isinstance(operand, Value):
+            return operand
+        if isinstance(operand, tuple):
+            raise UsageError(f"the op has {len(operand)} results. Pick one, as in [0].")
+        return self.constant(as_array(operand, dtype))
+
+    def cast(self, operand: Operand, dtype: DType) -> Value:
+        """`operand` as a tensor of this dtype."""
+        value = self.tensor(operand, dtype)
+        return value if value.dtype is dtype else self.Cast(value, to=dtype)
+
+    def _standard_settings(
+        self, op_type: str, inputs: tuple[Any, ...], settings: dict[str, Any]
+    ) -> dict[str, Any]:
+        settings = {key: item for key, item in settings.items() if item is not None}
+        if op_type in _LAST_AXIS_OPS:
+            settings.setdefault("axis", -1)
+        for key, item in settings.items():
+            if key in ("to", "dtype", "output_dtype") and isinstance(item, str):
+                settings[key] = DType.of(item)
+            elif key == "value" and op_type in ("Constant", "ConstantOfShape"):
+                array = self._data(item)
+                settings[key] = Tensor(array if op_type == "Constant" else array.reshape(-1))
+            elif key == "axes" and isinstance(item, int):
+                settings[key] = [item]
+        if self.opset < NEGATIVE_AXES and op_type != "OneHot" and inputs:
+            for key in settings.keys() & {"axis", "axes"}:
+                settings[key] = _from_the_front(op_type, inputs[0], settings[key])
+        return settings
+
+    def _data(self, operand: Operand) -> np.ndarray[Any, Any]:
+        array = self.tensor(operand).array
+        if array is None:
+            raise UsageError("value must be a constant")
+        return array
+
+    def _would_flatten(self, inputs: tuple[Any, ...], axis: Any) -> bool:
+        """Before opset 13, a Softmax runs over its axis and all the later ones together."""
+        if self.opset >= _SINGLE_AXIS_SOFTMAX or len(inputs) != 1 or axis == -1:
+            return False
+        rank = inputs[0].rank if isinstance(inputs[0], Value) else None
+        if rank is None or type(axis) is not int or not -rank <= axis < rank:
+            raise UsageError(f"axis {axis!r} is not known to be an axis of the tensor")
+        return axis != rank - 1
+
+    def _softmax_by_transposing(self, op_type: str, x: Value, axis: int) -> Node:
+        swap = list(range(x.rank or 0))
+        swap[axis], swap[-1] = swap[-1], swap[axis]
+        return self.node("Transpose", self.op(op_type, self.Transpose(x, perm=swap)), perm=swap)
+
+
+def as_array(data: Operand, dtype: DType | None = None) -> np.ndarray[Any, Any]:
+    """Plain data as an array. Floats are float32 and integers int64, unless `dtype` is given."""
+    try:
+        array = np.array(data)
+        natural = {"b": np.bool_, "i": np.int64, "f": np.float32, "U": object}[array.dtype.kind]
+        if dtype and (dtype is DType.STRING) != (array.dtype.kind == "U"):
+            raise ValueError
+        with np.errstate(all="raise", under="ignore"):
+            return np.array(data, dtype.numpy if dtype else natural if array.size else np.int64)
+    except (KeyError, ValueError, TypeError, ArithmeticError):
+        raise UsageError(f"{data!r:.60} cannot be a tensor{f' of {dtype}' * bool(dtype)}") from None
+
+
+def _from_the_front(op_type: str, operand: Operand, axes: Any) -> Any:
+    listed = axes if isinstance(axes, list) else [axes]
+    if not all(isinstance(axis, int) for axis in listed) or min(listed, default=0) >= 0:
+        return axes
+    rank = operand.rank if isinstance(operand, Value) else None
+    if rank is None:
+        raise UsageError(f"a negative axis needs opset {NEGATIVE_AXES} if the rank is not known")
+    rank += len(listed) if op_type == "Unsqueeze" else 0
+    if min(listed) < -rank:
+        raise UsageError(f"there is no axis {min(listed)} among {rank}")
+    positive = [axis + rank if axis < 0 else axis for axis in listed]
+    return positive if isinstance(axes, list) else positive[0]

@@ -1,0 +1,108 @@
+"""Properties that hold for any graph. ONNXPASS_GRAPHS sets how many are tried."""
+
+import os
+import random
+import warnings
+
+import numpy as np
+import onnx
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
+
+import onnxpass
+from onnxpass import RunError, Runner, Runtime, Tolerance, dims
+from protos import normalized
+from random_graphs import SIZES, random_feeds, random_model
+
+NEWEST_OPSET = max(
+    kernel.version_range[0] for kernel in get_all_opkernel_def() if not kernel.domain
+)
+RUNTIME = Runtime(threads=1)
+
+
+def real_runs(model, seed):
+    """Feeds that the model accepts, each with all the tensors of the main graph."""
+    values, runner = model.graph.values(), Runner(model, RUNTIME)
+    values = [value for value in values if value.producer]
+    for sizes in SIZES:
+        feeds = random_feeds(model, sizes, seed)
+        try:
+            arrays = runner.fetch(feeds, [*(port.name for port in runner.outputs), *values])
+        except RunError:
+            continue
+        count = len(runner.outputs)
+        yield sizes, feeds, arrays[:count], dict(zip(values, arrays[count:], strict=True))
+
+
+def check_inference(sizes, tensors):
+    known = {dims.symbol(name): size for name, size in sizes.items()}
+    for value, array in tensors.items():
+        assert value.dtype.numpy == array.dtype, value
+        if value.shape is None:
+            continue
+        assert value.rank == array.ndim, value
+        claims = [
+            *zip(value.shape, array.shape, strict=True),
+            *zip(value.elements or (), array.flat, strict=False),
+        ]
+        for claim, actual in claims:
+            dim = dims.evaluate(claim, known)
+            assert not dims.known_different(dim, int(actual)), (
+                value,
+                value.type,
+                value.elements,
+                array.shape,
+            )
+            if dims.leaves(dim) == {dim}:
+                known[dim] = int(actual)
+
+
+def check_graph(seed):
+    """Check every property on the graph of this seed. Returns whether onnxruntime runs it."""
+    try:
+        proto = random_model(random.Random(seed), NEWEST_OPSET)
+    except onnxpass.InvalidModelError:
+        return False
+    model = onnxpass.load(proto)
+    assert normalized(model.to_proto()) == normalized(proto)
+    runs = list(real_runs(model, seed))
+    if not runs:
+        return False
+    for sizes, _, _, tensors in runs:
+        check_inference(sizes, tensors)
+
+    start, original = model.journal.position, model.to_proto().SerializeToString()
+    with warnings.catch_warnings(action="error", category=onnxpass.OnnxpassWarning):
+        onnxpass.run(model, "optimize", verify=False)
+        optimized = model.to_proto()
+        assert onnxpass.optimize(optimized, verify=False) == optimized, (
+            "a second optimize changed it"
+        )
+    runner = Runner(model, RUNTIME)
+    for sizes, feeds, outputs, tensors in runs:
+        # An output may be a small difference of large values, or come from half precision.
+        floats = [a for a in (*tensors.values(), *feeds.values()) if a.dtype.kind == "f"]
+        largest = max((np.abs(a[np.isfinite(a)]).max(initial=0) for a in floats), default=0)
+        step = max((np.finfo(a.dtype).eps for a in floats), default=0)
+        tolerance = Tolerance(atol=32 * float(step) * float(largest))
+        for expected, actual in zip(outputs, runner.run(feeds).values(), strict=True):
+            assert tolerance.compare(expected, actual).problem is None, (
+                sizes,
+                tolerance.compare(expected, actual),
+            )
+
+    model.journal.rollback(start)
+    assert model.to_proto().SerializeToString() == original, "undo gave other bytes"
+    return True
+
+
+@settings(max_examples=int(os.environ.get("ONNXPASS_GRAPHS", "300")))
+@given(st.integers(0, 2**32))
+def test_a_random_graph_round_trips_is_inferred_and_optimized_rightly(seed):
+    assume(check_graph(seed))
+
+
+def show(seed):
+    """The graph of a seed that failed, as text."""
+    return onnx.printer.to_text(random_model(random.Random(seed), NEWEST_OPSET))
