@@ -293,7 +293,9 @@ def emptiness_cases(shape: Iterable[Dim]) -> list[Emptiness] | None:
     sizes = sorted(found, key=_key)
     if len(sizes) > _MAX_CASE_VARIABLES:
         return None
-    choices = [(_of_atom(_Atom(f"+{i}", "anonymous", 1, MAX_SIZE)), 0) for i in range(len(sizes))]
+    choices: list[tuple[Dim, Dim]] = [
+        (_of_atom(_Atom(f"+{i}", "anonymous", 1, MAX_SIZE)), 0) for i in range(len(sizes))
+    ]
     return [
         Emptiness(choice.count(0), dict(zip(sizes, choice, strict=True)))
         for choice in itertools.product(*choices)

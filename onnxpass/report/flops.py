@@ -97,7 +97,8 @@ def _count(graph: Graph, uncounted: Counter[str]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for node in graph.nodes:
         if node.is_op("If"):
-            counts += max((_count(body, uncounted) for body in node.bodies), key=Counter.total)
+            branches = [_count(body, uncounted) for body in node.bodies]
+            counts.update(max(branches, key=lambda branch: branch.total()))
         elif op_name(node) not in _NO_ARITHMETIC:
             try:
                 counts[op_name(node)] += _cost(node)

@@ -89,7 +89,7 @@ def node_json(node: Node) -> dict[str, Any]:
     """A node as plain data."""
 
     def tensors(values: Iterable[Value | None]) -> list[dict[str, Any] | None]:
-        return [v and {"name": v.name, "type": v.type and str(v.type)} for v in values]
+        return [{"name": v.name, "type": v.type and str(v.type)} if v else None for v in values]
 
     return {
         "name": node.name,

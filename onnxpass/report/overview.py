@@ -142,11 +142,13 @@ def info_sections(found: Info, *, everything: bool = False) -> dict[str, list[st
 def _port(name: str, kind: Type | None, has_default: bool = False) -> PortInfo:
     if not isinstance(kind, TensorType):
         return PortInfo(name, str(kind or "unknown type"), has_default=has_default)
-    shape = kind.shape and tuple(
+    shape = tuple(
         dim if isinstance(dim, int) else str(dim) if dims.is_named(dim) else None
-        for dim in kind.shape
+        for dim in kind.shape or ()
     )
-    return PortInfo(name, str(kind), str(kind.dtype), shape, has_default)
+    return PortInfo(
+        name, str(kind), str(kind.dtype), None if kind.shape is None else shape, has_default
+    )
 
 
 def _weights(model: Model) -> dict[str, Weights]:
@@ -203,7 +205,7 @@ def _flops_lines(flops: Flops) -> list[str]:
 def _size_flag(dim: str) -> str:
     if unnamed := re.fullmatch(r"(.*)\[\d+\]", dim):
         return f"--shape {shlex.quote(unnamed[1])}=N,N,..."
-    return f"--dim {shlex.quote(dim)}=N"
+    return f"--size {shlex.quote(dim)}=N"
 
 
 def _amount(count: int) -> str:

@@ -6,4 +6,5 @@ from onnxpass_passes.fuse import *  # noqa: F403
 from onnxpass_passes.interop import *  # noqa: F403
 from onnxpass_passes.optimize import Optimize as Optimize
 from onnxpass_passes.speed import *  # noqa: F403
+from onnxpass_passes.speed.convolution import *  # noqa: F403
 from onnxpass_passes.speed.transformer import *  # noqa: F403

@@ -81,10 +81,10 @@ class Prober:
         probe = self._empty(self._ir_version, {**node.graph.opsets, **self._opsets})
         inputs = []
         for slot, value in enumerate(node.inputs):
-            kind = value and (value.type or TensorType(DType.FLOAT32))
+            kind = (value.type if value else None) or TensorType(DType.FLOAT32)
             kind = TensorType(kind.dtype or DType.FLOAT32) if isinstance(kind, TensorType) else kind
             inputs.append(value and probe.graph.add_input(f"input{slot}", kind))
-        names = [value and f"output{slot}" for slot, value in enumerate(node.outputs)]
+        names = [f"output{slot}" if value else None for slot, value in enumerate(node.outputs)]
         copy = probe.graph.add_node(
             node.op_type, inputs, node.attributes, names, domain=node.domain
         )

@@ -131,7 +131,7 @@ class _Patcher:
             self._add("order", _label(nodes[user]), problem, f"{_REWRITE} in order.")
 
     def _cut(self, reader: onnx.NodeProto | _Scope, name: str) -> None:
-        """Make a node, or a scope's outputs, read a new input of unknown type in place of `name`."""
+        """Make a node, or a scope's outputs, read a new, untyped input in place of `name`."""
         stand_in = next(self._stand_ins)
         if isinstance(self._root, onnx.GraphProto):
             self._root.input.add(name=stand_in)

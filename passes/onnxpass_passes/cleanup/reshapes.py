@@ -82,7 +82,7 @@ def transpose_without_reshaping(
                 continue
             if not case.empty:
                 groups = _groups(sizes, joined)
-                moves = groups and [axis for group in perm for axis in groups[group]]
+                moves = [axis for group in perm for axis in groups[group]] if groups else None
             moved = [joined[axis] for axis in perm]
             result = reshape_outcome(moved, case(steps[1][0]), steps[1][1], case)
             if not moves or result not in (None, tuple(sizes[axis] for axis in moves)):

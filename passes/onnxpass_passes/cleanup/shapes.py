@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from onnxpass import Builder, DType, Graph, Node, Rule, Value, op, rule, variables
+from onnxpass import Builder, DType, Graph, Node, Rule, TensorType, Value, op, rule, variables
 from onnxpass_passes.cleanup.duplicates import enclosing_scopes
 from onnxpass_passes.ops import depth, producer
 
 x, shape, index = variables("x shape index")
 
+_MAX_CLIMB = 512
 _SHAPE_RANGES = 15
 """The first opset in which Shape takes a start and an end."""
 
@@ -32,7 +33,27 @@ def equal_shape_value_rule() -> Rule:
                     seen[scope, key] = value
                     return {twin: value}
         seen[root.graph, key] = value
-        return None
+        joined = assembled(b, root)
+        return joined and {value: joined}
+
+    def assembled(b: Builder, root: Node) -> Value | None:
+        """A vector that took several steps to shuffle, as one Concat of sizes that are at hand."""
+        value, inner = root.output, root.operands[0] if root.operands else None
+        if not root.is_op("Reshape", "Slice") or value.rank != 1 or value.dtype is not DType.INT64:
+            return None
+        if inner is None or inner.user_count > 1 or not producer(inner, "Concat", "Transpose"):
+            return None
+        parts: list[Value | list[int]] = []
+        for item in value.elements or ():
+            key = TensorType(DType.INT64, (1,)), (item,)
+            part = seen.get((root.graph, key))
+            if isinstance(item, int):
+                parts.append([item])
+            elif part and part.alive and _key(part) == key and depth(part) < depth(value):
+                parts.append(part)
+            else:
+                return None
+        return b.Concat(*(p if isinstance(p, Value) else b.constant(p) for p in parts), axis=0)
 
     return reuse_equal_shape_value
 
@@ -63,6 +84,19 @@ def read_sizes_at_source(b: Builder, root: Node) -> Value | None:
             if whole[start : start + len(sizes)] == sizes:
                 return b.Shape(source, start=start, end=start + len(sizes))
     return None
+
+
+@rule(op.Shape(x, ...))
+def measure_earlier(b: Builder, root: Node, x: Value) -> Value | None:
+    """Take a shape from the first tensor that has it, so that it waits for no computation."""
+    source, shape = x, x.shape
+    for _ in range(_MAX_CLIMB if shape is not None else 0):
+        operands = source.producer.operands if source.producer else []
+        alike = [v for v in operands if v.shape == shape and v.graph is x.graph]
+        if not alike:
+            break
+        source = min(alike, key=depth)
+    return None if source is x else b.like(root, source).output
 
 
 def _measured(node: Node) -> list[Value]:
@@ -109,4 +143,10 @@ def make_expansion_constant(b: Builder, root: Node, x: Value, shape: Value) -> V
     return b.Expand(x, sizes) if is_fixed and sizes else None
 
 
-RULES = (read_sizes_at_source, gather_as_vector, pick_from_concat, make_expansion_constant)
+RULES = (
+    read_sizes_at_source,
+    measure_earlier,
+    gather_as_vector,
+    pick_from_concat,
+    make_expansion_constant,
+)

@@ -1,5 +1,23 @@
 """Fusions into standard ops."""
 
-from onnxpass_passes.fuse.passes import Fuse, FuseActivations, FuseAffine, FuseGemm
+from onnxpass_passes.fuse.passes import (
+    Fuse,
+    FuseActivations,
+    FuseAffine,
+    FuseAttention,
+    FuseGemm,
+    FuseNormalizations,
+    FusePadding,
+    FuseTables,
+)
 
-__all__ = ["Fuse", "FuseActivations", "FuseAffine", "FuseGemm"]
+__all__ = [
+    "Fuse",
+    "FuseActivations",
+    "FuseAffine",
+    "FuseAttention",
+    "FuseGemm",
+    "FuseNormalizations",
+    "FusePadding",
+    "FuseTables",
+]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import sqrt
+from math import isclose, pi, sqrt
 
 from onnxpass import Builder, DType, Node, Pattern, Value, op, rule, variables
 from onnxpass_passes.fuse.affine import Affine
@@ -49,4 +49,21 @@ def fuse_gelu(b: Builder, x: Value) -> Value | None:
     return b.Gelu(x) if _has_kernel(x) else None
 
 
-RULES = (fuse_hard_sigmoid, fold_into_hard_sigmoid, fuse_gelu)
+_cubic = 0.044715 * x * x * x | 0.044715 * x**3
+_argument = sqrt(2 / pi) * (x + _cubic) | sqrt(2 / pi) * x * (1 + 0.044715 * x * x)
+TANH_GELU = 0.5 * x * (1 + op.Tanh(_argument))
+
+
+@rule(TANH_GELU, since_opset=20)
+def fuse_tanh_gelu(b: Builder, x: Value) -> Value | None:
+    """The usual approximation of Gelu by Tanh is Gelu with `approximate`."""
+    return b.Gelu(x, approximate="tanh") if _has_kernel(x) else None
+
+
+@rule(x * op.HardSigmoid(x, alpha=alpha, beta=0.5), since_opset=14)
+def fuse_hard_swish(b: Builder, x: Value, alpha: float) -> Value | None:
+    """`x * HardSigmoid(x)`, with a slope of 1/6, is HardSwish."""
+    return b.HardSwish(x) if isclose(alpha, 1 / 6, rel_tol=3e-7) and _has_kernel(x) else None
+
+
+RULES = (fuse_hard_sigmoid, fold_into_hard_sigmoid, fuse_hard_swish, fuse_gelu, fuse_tanh_gelu)

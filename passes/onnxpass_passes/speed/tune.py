@@ -38,7 +38,7 @@ class Tune(Pass):
             referee = Referee(model, context.feeds, runtime, Tolerance())
         except RunError as error:
             context.warn(f"nothing could be timed, so only the default passes ran: {error}")
-            chosen: Sequence[Pass] = DEFAULTS
+            chosen: Sequence[Pass] = [item for group in DEFAULTS for item in group]
         else:
             choice = _Search(model, context, referee, deadline).best()
             for line in choice.log:
@@ -81,14 +81,17 @@ class _Search:
         choice, journal = _Choice(self.referee.no_gain), self.model.journal
         with self.context.tentatively():
             best = self.referee.load(self.model)
-            for index, item in enumerate([*DEFAULTS, *CANDIDATES]):
+            for index, group in enumerate([*DEFAULTS, *CANDIDATES]):
+                item = group[-1] if index < len(DEFAULTS) else group[0]
                 is_default, position = index < len(DEFAULTS), journal.position
                 if not is_default and time.monotonic() >= self.deadline:
                     self.context.warn(f"the time budget of tune ran out before {item} was tried")
                     break
                 try:
-                    if not self.context.run(item):
+                    if not self.context.run(*group if is_default else group[:1]):
                         continue
+                    if not is_default:
+                        self.context.run(*group[1:])
                     version = self.referee.load(self.model)
                 except (RunError, PassError) as error:
                     self.context.warn(f"{item} was dropped: {error}")
@@ -103,7 +106,7 @@ class _Search:
                 choice.log.append(f"{'kept' if keep else 'rejected'} {item}: {gain}")
                 if keep:
                     best, choice.gain = version, total
-                    choice.passes.append(item)
+                    choice.passes += group
                     choice.has_suspects |= gain.is_loss
                 else:
                     journal.rollback(position)

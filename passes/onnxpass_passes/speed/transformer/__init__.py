@@ -1,8 +1,24 @@
 """Rewrites that remove work from transformers."""
 
-from onnxpass import Pass
+from onnxpass_passes.speed.transformer.attention import (
+    FuseMultiHeadAttention,
+    FuseRotaryEmbedding,
+    ShareKeyValueHeads,
+)
+from onnxpass_passes.speed.transformer.contracts import LastTokenOnly, ZeroPaddedOutputs
+from onnxpass_passes.speed.transformer.padding import SkipPadding
+from onnxpass_passes.speed.transformer.projections import MergeProjections
+from onnxpass_passes.speed.transformer.push_down import PushDownSlices
+from onnxpass_passes.speed.transformer.tokens import FlattenTokens
 
-__all__: list[str] = []
-
-CANDIDATES: tuple[Pass, ...] = ()
-"""The passes that tuning tries, in order."""
+__all__ = [
+    "FlattenTokens",
+    "FuseMultiHeadAttention",
+    "FuseRotaryEmbedding",
+    "LastTokenOnly",
+    "MergeProjections",
+    "PushDownSlices",
+    "ShareKeyValueHeads",
+    "SkipPadding",
+    "ZeroPaddedOutputs",
+]
