@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from onnxpass.errors import UsageError
 from onnxpass.ir.builder import Builder
 from onnxpass.ir.graph import Node, Value
+from onnxpass.ir.order import dependencies, postorder
 from onnxpass.rewrite.matcher import Match, Matcher
 from onnxpass.rewrite.patterns import AnyOf, Guarded, Op, Pattern, Var
 
@@ -51,12 +52,12 @@ class Rule:
             if not self._shared and (user := _outside_user(match, roots)):
                 matcher.miss(match, lambda: f"{user[0]} is also needed by {user[1]}")
                 continue
-            position = journal.position
+            position, first_new = journal.position, next(root.graph.module.ids)
             arguments: dict[str, Any] = {
                 name: match.bindings.get(name) for name in self._parameters
             }
             replacements = _paired(self._build(Builder(root.graph), **arguments), roots)
-            if replacements and not _makes_cycle(replacements):
+            if replacements and not _makes_cycle(replacements, first_new):
                 return match, replacements
             journal.rollback(position)
             done = Match(match.bindings, (*match.nodes, root))
@@ -161,12 +162,23 @@ def _paired(result: Replacement, roots: list[Node]) -> dict[Value, Value]:
     return pairs if all(value in pairs for value in needed) else {}
 
 
-def _makes_cycle(replacements: dict[Value, Value]) -> bool:
+def _old_sources(value: Value, first_new: int) -> set[Value]:
+    """The values from before the rule ran that `value` is made of."""
+    made = postorder(
+        [value], lambda v: dependencies(v.producer) if v.id > first_new and v.producer else ()
+    )
+    return {source for source in made if source.id < first_new}
+
+
+def _makes_cycle(replacements: dict[Value, Value], first_new: int) -> bool:
     """Whether one of several new values is computed from a value that is being replaced."""
     if len(replacements) == 1:
         return False
     graph = next(iter(replacements)).graph
     depth_of = graph.module.inference.depth_of
+    sources = ((old, _old_sources(new, first_new)) for old, new in replacements.items())
+    if all(depth_of(source) < depth_of(old) for old, found in sources for source in found):
+        return False
     shallowest = min(map(depth_of, replacements))
     pending: list[Any] = list(replacements.values())
     seen = set(pending)
@@ -175,7 +187,7 @@ def _makes_cycle(replacements: dict[Value, Value]) -> bool:
         if vertex in replacements:
             return True
         if not isinstance(vertex, Value) or depth_of(vertex) > shallowest:
-            sources = [source for source in graph.topology.sources(vertex) if source not in seen]
-            seen.update(sources)
-            pending += sources
+            unseen = [source for source in graph.topology.sources(vertex) if source not in seen]
+            seen.update(unseen)
+            pending += unseen
     return False

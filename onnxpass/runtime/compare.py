@@ -11,7 +11,8 @@ from onnxpass.errors import UsageError
 from onnxpass.ir.tensors import Array
 
 # By bytes per real number: (relative to the largest magnitude in the tensor, absolute).
-_DEFAULTS = {1: (0.13, 1e-3), 2: (2e-2, 1e-4), 4: (5e-4, 1e-7), 8: (1e-9, 1e-14)}
+# A Sigmoid near 0 is computed to within a rounding step of 1, whatever its own size.
+_DEFAULTS = {1: (0.13, 1e-3), 2: (2e-2, 1e-4), 4: (5e-4, 3e-7), 8: (1e-9, 1e-14)}
 _FILL_VALUE = 1e30
 
 

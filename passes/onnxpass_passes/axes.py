@@ -50,7 +50,7 @@ def _candidates(node: Node, axis: int, shape: Shape) -> dict[int, int] | None:
         slots = {rank - 1: [1], rank - 2: [0]}.get(axis, [0, 1])
         return {slot: aligned(operands[slot]) for slot in slots}
     if node.is_op("Gemm") and axis == 0 and not node.get("transA"):
-        return {0: 0} | {2: aligned(bias) for bias in operands[2:]}
+        return {0: 0, 2: aligned(operands[2])} if len(operands) > 2 else {0: 0}
     if node.is_op("Transpose"):
         return {0: node.get("perm")[axis]} if node.get("perm") else None
     if node.is_op(*RESHAPES):

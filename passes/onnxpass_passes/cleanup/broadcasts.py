@@ -7,7 +7,8 @@ import heapq
 from onnxpass import Builder, Node, Shape, Tensor, Value, op, rule
 from onnxpass_passes.ops import broadcast, data_slots, depth, is_elementwise
 
-_MAX_REGION = 16
+_MAX_READERS = 256
+_MAX_SHRUNK = 16
 
 
 @rule(op("ConstantOfShape", "Expand")(...))
@@ -32,7 +33,7 @@ def _region(start: Value, small: Shape) -> dict[Node, bool] | None:
     pending: list[tuple[int, int, Node]] = []
 
     def reach(value: Value) -> bool:
-        if value.user_count + len(region) > _MAX_REGION:
+        if value.user_count > _MAX_READERS or len(shrunk) > _MAX_SHRUNK:
             return False
         for user in value.users:
             if user.graph is not start.graph or not is_elementwise(user):

@@ -48,9 +48,13 @@ class FoldConstants(Pass):
         context.apply([remove_identity, *folding_rules(self.max_growth)])
 
 
-def folding_rules(max_growth: int = MAX_GROWTH) -> list[Rule]:
-    """The rules that fold. They remember what they have tried, so make them anew for each run."""
-    return [store_constant, inline_known_branch, rule(op.any)(_Folder(max_growth).fold_constant)]
+def folding_rules(max_growth: int = MAX_GROWTH, *, weights: bool = True) -> list[Rule]:
+    """The rules that fold. They remember what they have tried, so make them anew for each run.
+
+    Without `weights`, float tensors of several axes stay as they are computed.
+    """
+    folder = _Folder(max_growth, weights)
+    return [store_constant, inline_known_branch, rule(op.any)(folder.fold_constant)]
 
 
 @rule(op.Constant(...))
@@ -64,8 +68,8 @@ def store_constant(b: Builder, root: Node) -> Value | None:
 
 
 class _Folder:
-    def __init__(self, max_growth: int) -> None:
-        self._max_growth = max_growth
+    def __init__(self, max_growth: int, weights: bool) -> None:
+        self._max_growth, self._weights = max_growth, weights
         self._evaluator = Evaluator()
         self._deferred: set[Node] = set()
         """Nodes that are constant but stay, as too large or no tensor. Their readers may fold."""
@@ -112,6 +116,8 @@ class _Folder:
     def _fold(self, nodes: Sequence[Node], roots: Sequence[Node]) -> dict[Value, Value] | None:
         wanted = [value for root in roots for value in root.results if value.user_count]
         if not wanted or any(isinstance(value.type, OtherType) for value in wanted):
+            return None
+        if not self._weights and any(v.dtype.is_float and (v.rank or 0) > 1 for v in wanted):
             return None
         budget = self._max_growth + _freed_bytes(nodes, roots)
         if sum(static_bytes(value) or 0 for value in wanted) > budget:

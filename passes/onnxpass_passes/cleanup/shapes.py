@@ -34,7 +34,7 @@ def equal_shape_value_rule() -> Rule:
                     return {twin: value}
         seen[root.graph, key] = value
         joined = assembled(b, root)
-        return joined and {value: joined}
+        return {value: joined} if joined else None
 
     def assembled(b: Builder, root: Node) -> Value | None:
         """A vector that took several steps to shuffle, as one Concat of sizes that are at hand."""

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from onnxpass import Model, Node, PassError, Value, dims
-from onnxpass_passes.edit.lookup import dependents
+from onnxpass_passes.lookup import dependents
 
 
 def fault(model: Model, node: Node) -> str | None:
@@ -23,7 +23,7 @@ def fault(model: Model, node: Node) -> str | None:
 
 
 @contextlib.contextmanager
-def readers_checked(model: Model, changed: Iterable[Value], advice: str) -> Iterator[None]:
+def readers_checked(model: Model, changed: Iterable[Value | Node], advice: str) -> Iterator[None]:
     """Refuse, on leaving, if a node that depends on these values has been broken meanwhile."""
     affected = dependents(changed)
     sound = [node for node in model.walk() if node in affected and not fault(model, node)]

@@ -130,7 +130,7 @@ def _product_behind(scores: Value) -> Node | None:
 
 @rule(op.MatMul(...), since_opset=23)
 def fuse_attention(b: Builder, root: Node) -> Value | None:
-    """Two products around a Softmax, with their scale, mask and repeated heads, are an Attention."""
+    """Two products around a Softmax, with a scale, mask and repeated heads, are an Attention."""
     found = Attention.ending_at(root)
     if found is None:
         return None

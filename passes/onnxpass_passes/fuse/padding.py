@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from onnxpass import Builder, Node, Value, op, rule, variables
 from onnxpass_passes.ops import axes_of
 
@@ -15,7 +17,10 @@ def fuse_pad(b: Builder, root: Node, pad: Node, x: Value) -> Value | None:
     if added is None or root.get("auto_pad") not in ("NOTSET", "VALID"):
         return None
     own = root.get("pads") or [0] * len(added)
-    settings = {"pads": [a + b for a, b in zip(own, added, strict=True)], "auto_pad": None}
+    settings: dict[str, Any] = {
+        "pads": [a + b for a, b in zip(own, added, strict=True)],
+        "auto_pad": None,
+    }
     if root.is_op("AveragePool"):
         # The Pad's zeros count toward the mean, so the pool's own would have to as well.
         if root.get("ceil_mode") or (any(own) and not root.get("count_include_pad")):

@@ -73,7 +73,8 @@ def _has_equal_halves(value: Value, budget: int = _MAX_SEARCH) -> bool:
     if shape[-1:] in ((), (1,)):
         return True
     if (array := value.array) is not None:
-        return np.array_equal(*np.array_split(array, 2, axis=-1))
+        first, second = np.array_split(array, 2, axis=-1)
+        return np.array_equal(first, second)
     if node is None or node.domain or node.has_references:
         return False
     if node.is_op("Concat") and axis_of(node) == len(shape) - 1:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
 
 from onnxpass import (
     Builder,
-    Case,
     Context,
     Contract,
     DType,
@@ -19,12 +18,18 @@ from onnxpass import (
     Model,
     Node,
     PassError,
-    Trial,
     Value,
     remove_if_unused,
 )
+from onnxpass_passes.contracts import OnlyRuns
 from onnxpass_passes.interop.constraints import constraints_of, wanted_types
-from onnxpass_passes.interop.promotion import common_type, convert_exactly, is_number, promotes
+from onnxpass_passes.interop.promotion import (
+    common_type,
+    convert_exactly,
+    is_number,
+    promotes,
+    with_dtype,
+)
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,7 @@ class InsertCasts(Edit):
         # Callees first: what is wrong in a function whoever calls it is repaired there.
         for root in reversed(model.roots):
             _Repairer(root, context).repair()
-        return Contract() if model.journal.position == position else _ResultRuns()
-
-
-class _ResultRuns(Contract):
-    def cases(self, trial: Trial) -> Iterator[Case]:
-        return (Case(feeds, {}) for feeds in trial.after.usable_feeds(trial.given))
+        return Contract() if model.journal.position == position else OnlyRuns()
 
 
 class _Repairer:
@@ -73,7 +73,7 @@ class _Repairer:
         ]
         for value, dtype in stale:
             self._context.note(f"declared {value.name!r} as {dtype}, which it is")
-            value.declared = _with_dtype(value.declared, dtype)
+            value.declared = with_dtype(value.declared, dtype)
 
     def _repair_nodes(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -177,7 +177,7 @@ class _Repairer:
         old = outputs[slot]
         new = self._as(old.value, dtype, reason)
         if new or (dtype and _stated(old.declared) not in (DType.UNDEFINED, dtype)):
-            declared = _with_dtype(old.declared, dtype)
+            declared = with_dtype(old.declared, dtype)
             outputs[slot] = replace(old, value=new or old.value, declared=declared)
             graph.set_outputs(outputs)
             _drop_if_constant(old.value)
@@ -228,15 +228,6 @@ def _joined(node: Node, dtypes: Sequence[DType]) -> DType:
 
 def _stated(declared: onnx.TypeProto | None) -> DType:
     return DType(declared.tensor_type.elem_type if declared else 0)
-
-
-def _with_dtype(declared: onnx.TypeProto | None, dtype: DType) -> onnx.TypeProto | None:
-    if declared is None:
-        return None
-    changed = onnx.TypeProto()
-    changed.CopyFrom(declared)
-    changed.tensor_type.elem_type = dtype
-    return changed
 
 
 def _drop_if_constant(value: Value) -> None:

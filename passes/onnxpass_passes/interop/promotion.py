@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+import onnx
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from onnxpass import DType, Node, Tensor
@@ -61,6 +63,14 @@ def convert_exactly(tensor: Tensor, dtype: DType) -> Tensor | None:
             (converted < 0) == (array < 0)
         )
     return Tensor(converted) if is_same.all() else None
+
+
+def with_dtype(declared: onnx.TypeProto | None, dtype: DType) -> onnx.TypeProto | None:
+    """A stated tensor type with another element type."""
+    changed = copy.deepcopy(declared)
+    if changed is not None:
+        changed.tensor_type.elem_type = dtype
+    return changed
 
 
 def has_kernel(node: Node, variable: str, dtype: DType) -> bool:

@@ -1,3 +1,7 @@
-"""Edits that make a fixed size dynamic."""
+"""Edits of the sizes that a model takes."""
 
-__all__: list[str] = []
+from onnxpass_passes.edit.dynamic.pad import PadDynamic
+from onnxpass_passes.edit.dynamic.set_shape import SetShape
+from onnxpass_passes.edit.dynamic.unfreeze import Unfreeze
+
+__all__ = ["PadDynamic", "SetShape", "Unfreeze"]

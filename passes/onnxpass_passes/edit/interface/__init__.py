@@ -1,5 +1,29 @@
-"""Edits of a model's inputs, outputs, names and header."""
+"""Edits of a model's inputs, outputs, names, header and parameters."""
 
-from onnxpass_passes.edit.interface.outputs import PruneOutputs
+from onnxpass_passes.edit.interface.derive import DeriveInputs, ImageInput
+from onnxpass_passes.edit.interface.header import SetMetadata
+from onnxpass_passes.edit.interface.inputs import AddInputs, BindInputs, RemoveInputs
+from onnxpass_passes.edit.interface.outputs import AddOutputs, PruneOutputs, Reorder
+from onnxpass_passes.edit.interface.parameters import ExportWeights, ReplaceWeights, SetAttributes
+from onnxpass_passes.edit.interface.rename import Rename
+from onnxpass_passes.edit.interface.retype import Retype
+from onnxpass_passes.edit.interface.unit_axes import AddAxis, DropAxis
 
-__all__ = ["PruneOutputs"]
+__all__ = [
+    "AddAxis",
+    "AddInputs",
+    "AddOutputs",
+    "BindInputs",
+    "DeriveInputs",
+    "DropAxis",
+    "ExportWeights",
+    "ImageInput",
+    "PruneOutputs",
+    "RemoveInputs",
+    "Rename",
+    "Reorder",
+    "ReplaceWeights",
+    "Retype",
+    "SetAttributes",
+    "SetMetadata",
+]

@@ -1,3 +1,7 @@
 """Edits that cut, extend and join graphs."""
 
-__all__: list[str] = []
+from onnxpass_passes.edit.structure.cut import Cut, DropLast, RemoveNodes
+from onnxpass_passes.edit.structure.extend import Append, Insert, Replace
+from onnxpass_passes.edit.structure.merge import Merge
+
+__all__ = ["Append", "Cut", "DropLast", "Insert", "Merge", "RemoveNodes", "Replace"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxpass import Builder, DType, Node, RulePass, Value, op, rule, variables
+from onnxpass import Array, Builder, DType, Node, RulePass, Value, op, rule, variables
 from onnxpass_passes.fuse.affine import Affine, affine_op
 from onnxpass_passes.ops import is_elementwise, producer
 
@@ -57,8 +57,9 @@ def _follows_convolution(value: Value) -> bool:
     return False
 
 
-def _depthwise(b: Builder, x: Value, scale: np.ndarray, shift: np.ndarray) -> Value:
+def _depthwise(b: Builder, x: Value, scale: Array, shift: Array) -> Value:
     channels = (x.shape or ())[1]
+    assert isinstance(channels, int)
     weight, bias = (np.resize(vector, channels).astype(np.float32) for vector in (scale, shift))
     return b.Conv(x, weight.reshape(-1, 1, 1, 1), bias, group=channels)
 

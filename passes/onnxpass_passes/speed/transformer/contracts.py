@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,12 +19,11 @@ from onnxpass import (
     PassError,
     Trial,
     UsageError,
-    Value,
 )
 from onnxpass_passes.cleanup import Simplify
-from onnxpass_passes.edit.lookup import find_input, find_output
+from onnxpass_passes.edit.ports import replace_output
 from onnxpass_passes.interop.opset import require_opset
-from onnxpass_passes.ops import END
+from onnxpass_passes.lookup import find_input, find_output
 from onnxpass_passes.speed.transformer.padding import SkipPadding
 from onnxpass_passes.speed.transformer.push_down import PushDownSlices
 
@@ -53,7 +52,7 @@ class ZeroPaddedOutputs(Edit):
             raise PassError(f"no output is known to follow {self.mask!r}. Name some with outputs.")
         is_real = b.Unsqueeze(b.Cast(mask, to=DType.BOOL), axes=[2])
         for name in names:
-            _replace(model, name, b.Where(is_real, _per_token(model, name).value, 0))
+            replace_output(model, name, value=b.Where(is_real, _per_token(model, name).value, 0))
             context.note(f"{name!r} now holds zeros where {self.mask!r} is 0")
         context.run(SkipPadding())
         return _Zeroed(self.mask, tuple(names))
@@ -67,10 +66,11 @@ class LastTokenOnly(Edit):
     """The [batch, length, width] output, whose length becomes 1."""
 
     def apply(self, model: Model, context: Context) -> Contract:
-        require_opset(model, context, 11, "the Slice counts from the end")
+        require_opset(model, context, 11, "the index counts from the end")
         context.run(Simplify())
         value = _per_token(model, self.output).value
-        _replace(model, self.output, Builder(model).Slice(value, [-1], [END], [1]), retyped=True)
+        last = Builder(model).Gather(value, [-1], axis=1)
+        replace_output(model, self.output, value=last, declared=None)
         context.note(f"{self.output!r} now holds the last token only, so pad prompts on the left")
         context.run(PushDownSlices())
         return _LastToken(self.output)
@@ -104,14 +104,3 @@ def _per_token(model: Model, name: str) -> Output:
     if not _is_per_token(output):
         raise PassError(f"{name!r} is {output.type}, not floats of [batch, length, width]")
     return output
-
-
-def _replace(model: Model, name: str, value: Value, *, retyped: bool = False) -> None:
-    model.graph.set_outputs(
-        [
-            replace(o, value=value, declared=None if retyped else o.declared)
-            if o.name == name
-            else o
-            for o in model.graph.outputs
-        ]
-    )

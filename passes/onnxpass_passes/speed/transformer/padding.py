@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from onnxpass import Builder, Context, DType, Model, Node, Pass, Value, remove_if_unused
 from onnxpass_passes.axes import source_axes
 from onnxpass_passes.cleanup.slices import slice_ranges
-from onnxpass_passes.edit.lookup import dependents
 from onnxpass_passes.fuse import FuseGemm
 from onnxpass_passes.fuse.attention import Attention
+from onnxpass_passes.lookup import dependents
 from onnxpass_passes.ops import axis_of, sole_user
 from onnxpass_passes.speed.transformer.tokens import (
     Grid,

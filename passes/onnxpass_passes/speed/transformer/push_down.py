@@ -21,10 +21,15 @@ _MAX_REGION = 2000
 def push_gather_up(b: Builder, root: Node, x: Value) -> Value | None:
     """One row of a result is computed from one row of the operands."""
     index, axis = root.get("indices"), axis_of(root)
-    if not isinstance(index, int) or axis is None or (x.shape or ())[axis] == 1:
+    places = [index] if isinstance(index, int) else index
+    if (
+        not (isinstance(places, list | tuple) and len(places) == 1)
+        or axis is None
+        or (x.shape or ())[axis] == 1
+    ):
         return None
-    row = _narrowed(b, root, axis, lambda value, axis: b.Gather(value, [index], axis=axis))
-    return row and b.Squeeze(row, axes=[axis])
+    row = _narrowed(b, root, axis, lambda value, axis: b.Gather(value, list(places), axis=axis))
+    return b.Squeeze(row, axes=[axis]) if row and isinstance(index, int) else row
 
 
 @rule(op.Slice(x, ...), since_opset=11)

@@ -1,6 +1,0 @@
-"""The expression language: text in Python's syntax that becomes ONNX nodes, and is never run."""
-
-from onnxpass_passes.edit.structure.expression.fragment import Fragment
-from onnxpass_passes.edit.structure.expression.syntax import SUBJECT, Expression
-
-__all__ = ["SUBJECT", "Expression", "Fragment"]

@@ -1,0 +1,129 @@
+"""Finding tensors and nodes by the names that a user gives, and what depends on them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+import networkx as nx
+
+from onnxpass import Graph, Model, Node, Output, UsageError, Value, did_you_mean
+
+T = TypeVar("T")
+
+
+class Lookup:
+    """The names in the main graph and its bodies, as they were when this was made."""
+
+    def __init__(self, model: Model) -> None:
+        self._main = model.graph
+        self._tensors: dict[str, list[Value]] = defaultdict(list)
+        self._nodes: dict[str, list[Node]] = defaultdict(list)
+        # Public names come first, so that they win over an inner tensor's.
+        for value in model.graph.inputs:
+            self._tensors[value.name].append(value)
+        for output in model.graph.outputs:
+            self._tensors[output.name].append(output.value)
+        for scope in model.graph.scopes():
+            for value in scope.values():
+                self._tensors[value.name].append(value)
+            for node in scope.unordered_nodes:
+                if node.name:
+                    self._nodes[node.name].append(node)
+
+    def has_tensor(self, name: str) -> bool:
+        """Whether some tensor has this name."""
+        return name in self._tensors
+
+    def tensor(self, name: str, scope: Graph | None = None) -> Value:
+        """The tensor that `name` means in `scope`, or else the only one so named in any body."""
+        if name not in self._tensors:
+            raise UsageError(
+                f"the model has no tensor {name!r}.{did_you_mean(name, self._tensors)}"
+            )
+        found = self._tensors[name]
+        visible = [value for value in found if (scope or self._main).sees(value)]
+        return max(visible, key=lambda v: _nesting(v.graph)) if visible else _only(found, name)
+
+    def node(self, name: str) -> Node:
+        """The node of this name, or else the one that computes the tensor of this name."""
+        if name in self._nodes:
+            return _only(self._nodes[name], name)
+        if name in self._tensors and (producer := self.tensor(name).producer):
+            return producer
+        computed = (known for known, values in self._tensors.items() if values[0].producer)
+        hint = did_you_mean(name, [*self._nodes, *computed])
+        raise UsageError(f"the model has no node {name!r}, nor one that computes it.{hint}")
+
+    def tensor_or_node(self, name: str) -> Value | Node:
+        """The tensor of this name, or else the node."""
+        if name not in self._tensors and name not in self._nodes:
+            hint = did_you_mean(name, [*self._tensors, *self._nodes])
+            raise UsageError(f"the model has no tensor or node {name!r}.{hint}")
+        return self.tensor(name) if name in self._tensors else self.node(name)
+
+    def results(self, name: str) -> list[Value]:
+        """The tensor of this name, or else the results of the node."""
+        found = self.tensor_or_node(name)
+        return [found] if isinstance(found, Value) else found.results
+
+
+def find_input(model: Model, name: str) -> Value:
+    """The model's input of this name."""
+    return _among({value.name: value for value in model.graph.inputs}, name, "input")
+
+
+def find_output(model: Model, name: str) -> Output:
+    """The model's output of this name."""
+    return _among({output.name: output for output in model.graph.outputs}, name, "output")
+
+
+def _nesting(graph: Graph) -> int:
+    """How many graphs enclose this one."""
+    return 0 if graph.parent is None else 1 + _nesting(graph.parent)
+
+
+def outermost(node: Node) -> Node:
+    """`node`, or the node of the main graph in whose bodies it lies."""
+    while (owner := node.graph.owner) is not None:
+        node = owner
+    return node
+
+
+def dependents(starts: Iterable[Value | Node], *, next_trips: bool = True) -> set[object]:
+    """`starts`, and the nodes and values that depend on them, also by way of bodies.
+
+    Without `next_trips`, what goes round a loop is not followed.
+    """
+    found: set[object] = set()
+    pending: list[Value | Node] = list(starts)
+    while pending:
+        # Each search stays in one networkx graph: the main one's, or a function's.
+        root = pending[0].graph.root
+        sources = [item for item in pending if item.graph.root is root]
+        pending = [item for item in pending if item.graph.root is not root]
+        view = nx.subgraph_view(root.networkx, filter_node=lambda item: item not in found)
+        reached = [item for layer in nx.bfs_layers(view, sources) for item in layer]
+        found.update(reached)
+        # No edge leads from a node's operands to the inputs of its bodies.
+        bodies = (body for item in reached if isinstance(item, Node) for body in item.bodies)
+        if next_trips:
+            pending += (value for body in bodies for value in body.inputs if value not in found)
+    return found
+
+
+def _among(known: Mapping[str, T], name: str, kind: str) -> T:
+    if name not in known:
+        raise UsageError(f"the model has no {kind} {name!r}.{did_you_mean(name, known)}")
+    return known[name]
+
+
+def _only(found: list[T], name: str) -> T:
+    if len(found) > 1:
+        kind = "nodes" if isinstance(found[0], Node) else "tensors in different bodies"
+        raise UsageError(
+            f"{len(found)} {kind} are named {name!r}. Go by the name of a node or of its result, "
+            "whichever is unique; `onnxpass print` shows both."
+        )
+    return found[0]

@@ -1,0 +1,378 @@
+import numpy as np
+import pytest
+
+import onnxpass
+from onnxpass.testing import assert_rewrites, assert_unchanged, parse_model
+from rule_cases import build, case, check, table
+
+X = "float[N,M,4] x"
+STATIC = "float[N,6,4] x"
+
+
+@table(
+    case("identity", X, "a = Identity(x) y = Abs(a)", "Abs"),
+    case("identity that names an output", X, "y = Identity(x)", None),
+    case("same shape", X, "a = Reshape(x, [0, 0, 4]) y = Abs(a)", "Abs"),
+    case("other shape", X, "y = Reshape(x, [0, 0, 2, 2])", None),
+    case("whole slice", X, "a = Slice(x, [0], [9], [2]) y = Abs(a)", "Abs"),
+    case("reversing slice", X, "y = Slice(x, [-1], [-9], [2], [-1])", None),
+    case("slice that may cut", X, "y = Slice(x, [0], [1000], [1])", None),
+    case("whole gather", X, "a = Gather<axis=2>(x, [0, 1, 2, 3]) y = Abs(a)", "Abs"),
+    case("shuffling gather", X, "y = Gather<axis=2>(x, [1, 0, 2, 3])", None),
+    case("empty pad", X, "a = Pad(x, [0, 0, 0, 0, 0, 0]) y = Abs(a)", "Abs"),
+    case("shifting pad", X, "y = Pad(x, [0, 0, 1, 0, 0, -1])", None),
+    case("single concat", X, "a = Concat<axis=0>(x) y = Abs(a)", "Abs"),
+    case("dropout", X, "a = Dropout(x) y = Abs(a)", "Abs"),
+    case("unit average pool", STATIC, "a = AveragePool<kernel_shape=[1]>(x) y = Abs(a)", "Abs"),
+    case("strided unit pool", STATIC, "y = AveragePool<kernel_shape=[1], strides=[2]>(x)", None),
+    case("unit reduction", "float[N,1] x", "a = ReduceSum(x, [1]) y = Abs(a)", "Abs"),
+    case("unit norm", "float[N,1] x", "y = ReduceL2(x, [1])", None),
+    case("max of equals", X, "a = Max(x, x) y = Abs(a)", "Abs"),
+    case("repeated relu", X, "a = Relu(x) y = Relu(a)", "Relu"),
+    case("repeated sigmoid", X, "a = Sigmoid(x) y = Sigmoid(a)", None),
+    case("double negation", X, "a = Neg(x) b = Neg(a) y = Abs(b)", "Abs"),
+    case("times one", X, "a = Mul($1, x) y = Abs(a)", "Abs"),
+    case("one over", X, "y = Div($1, x)", None),
+    case("plus zero before a division", X, "a = Add(x, $0) y = Reciprocal(a)", None),
+    case("infinite bound", X, "a = Max(x, $-inf) y = Abs(a)", "Abs"),
+    case("wrong infinity", X, "y = Min(x, $-inf)", None),
+    case("common subexpression", X, "a = Exp(x) b = Exp(x) y = Sub(a, b)", "Exp Sub"),
+    case("other attribute", X, "a = Elu(x) b = Elu<alpha=2.0>(x) y = Sub(a, b)", None),
+)
+def test_needless_nodes(inputs, body, after, opset):
+    check("simplify", inputs, body, after, opset)
+
+
+@table(
+    case("same type", X, "a = Cast<to=1>(x) y = Abs(a)", "Abs"),
+    case("through a wider type", X, "a = Cast<to=11>(x) b = Cast<to=1>(a) y = Abs(b)", "Abs"),
+    case("through a narrower type", X, "a = Cast<to=10>(x) y = Cast<to=1>(a)", None),
+    case("int32 through int64", "int32[N] x", "a = Cast<to=7>(x) y = Cast<to=1>(a)", "Cast"),
+    case("int32 through float", "int32[N] x", "a = Cast<to=1>(x) y = Cast<to=7>(a)", None),
+    case("signed through unsigned", "int8[N] x", "a = Cast<to=4>(x) y = Cast<to=6>(a)", None),
+    case("cast like", "int32[N] x, float[N] f", "y = CastLike(x, f)", "Cast"),
+    case("negated choice", "bool[N] c, float[N] x", "n = Not(c) y = Where(n, x, $2)", "Where"),
+    case("plus a negation", "float[N] x, float[N] w", "n = Neg(w) y = Add(n, x)", "Sub"),
+    case("negation minus", "float[N] x, float[N] w", "n = Neg(w) y = Sub(n, x)", None),
+    case("relu and clip", X, "a = Relu(x) y = Clip(a, $-1, $0.5)", "Clip"),
+    case("disjoint clips", X, "a = Clip(x, $1, $2) y = Clip(a, $-2, $-1)", None),
+)
+def test_casts_and_algebra(inputs, body, after, opset):
+    check("simplify", inputs, body, after, opset)
+
+
+@table(
+    case(
+        "copied sizes",
+        X,
+        "s = Shape<end=2>(x) t = Concat<axis=0>(s, [2, 2]) y = Reshape(x, t)",
+        "Reshape",
+    ),
+    case(
+        "exporter's view",
+        X,
+        "s = Shape(x) g = Gather(s, #0) u = Unsqueeze(g, [0]) t = Concat<axis=0>(u, [-1]) y = Reshape(x, t)",
+        "Reshape",
+    ),
+    case(
+        "a -1 would fail on an empty batch",
+        X,
+        "n = Shape<end=1>(x) m = Shape<start=1, end=2>(x) k = Mul(m, [4]) t = Concat<axis=0>(n, k) y = Reshape<allowzero=1>(x, t)",
+        None,
+    ),
+    case(
+        "unrelated size",
+        "float[N,4] x, float[K] w",
+        "k = Shape(w) t = Concat<axis=0>(k, [-1]) y = Reshape(x, t)",
+        None,
+    ),
+    case(
+        "one size spelled twice",
+        X,
+        "e = Exp(x) a = Shape<end=1>(e) s = Shape(x) b = Slice(s, [0], [1]) y = Add(a, b)",
+        "Shape Add",
+    ),
+    case(
+        "unnamed sizes", "float[?] x, float[?] w", "a = Shape(x) b = Shape(w) y = Add(a, b)", None
+    ),
+    case("shape of a later tensor", X, "e = Exp(x) y = Shape(e)", "Shape", 11),
+    case(
+        "scalar that gets an axis",
+        X,
+        "s = Shape(x) g = Gather(s, #1) y = Unsqueeze<axes=[0]>(g)",
+        "Shape Gather",
+        11,
+    ),
+    case(
+        "pick from a concat",
+        "float[N] x, float[M] w",
+        "a = Shape(x) b = Shape(w) p = Mul(a, b) c = Concat<axis=0>(a, p) g = Gather(c, [1]) y = Neg(g)",
+        "Shape Shape Mul Neg",
+    ),
+    case(
+        "PyTorch's pads",
+        "float[N] x",
+        "n = Shape(x) c = Concat<axis=0>([0], n, [0, 0]) r = Reshape(c, [-1, 2]) t = Transpose(r) p = Reshape(t, [-1]) y = Neg(p)",
+        "Shape Concat Neg",
+    ),
+    case(
+        "expand to own sizes",
+        "float[N,1] x",
+        "n = Shape<end=1>(x) t = Concat<axis=0>(n, [3]) y = Expand(x, t)",
+        "Expand",
+    ),
+    case(
+        "expand left to broadcasting",
+        "float[N,1] x, float[N,3] w",
+        "e = Expand(x, [1, 3]) a = Exp(e) b = Add(a, w) y = Mul(b, a)",
+        "Exp Add Mul",
+    ),
+    case(
+        "expand that gives the shape",
+        "float[N,1] x, float[N,1] w",
+        "e = Expand(x, [1, 3]) y = Add(e, w)",
+        None,
+    ),
+    case(
+        "filled like the other operand",
+        X,
+        "s = Shape(x) f = ConstantOfShape<value=float[1]{2}>(s) y = Mul(x, f)",
+        "Mul",
+    ),
+)
+def test_shape_arithmetic(inputs, body, after, opset):
+    check("simplify", inputs, body, after, opset)
+
+
+HEADS = "s = Shape<start=2, end=3>(x) t = Concat<axis=0>([-1], s, [4]) r = Reshape(x, t) p = Transpose<perm=%s>(r) n = Shape<end=2>(x) u = Concat<axis=0>(n, [4], s) y = Reshape(p, u)"
+
+
+@table(
+    case("two unsqueezes", X, "a = Unsqueeze(x, [1]) y = Unsqueeze(a, [-1])", "Unsqueeze"),
+    case("there and back", X, "a = Unsqueeze(x, [1]) b = Squeeze(a, [1]) y = Abs(b)", "Abs"),
+    case("two reshapes", STATIC, "a = Reshape(x, [0, 24]) y = Reshape(a, [0, 2, 12])", "Reshape"),
+    case(
+        "a 0 copies from the inner reshape",
+        X,
+        "a = Reshape(x, [-1, 2]) y = Reshape(a, [0, 1, 2])",
+        "Reshape",
+    ),
+    case(
+        "transpose of a unit axis",
+        "float[N,1,4] x",
+        "a = Transpose<perm=[1,0,2]>(x) y = Squeeze(a, [0])",
+        "Squeeze",
+    ),
+    case("real transpose", STATIC, "a = Transpose<perm=[0,2,1]>(x) y = Reshape(a, [0, 24])", None),
+    case("joined, moved and parted", "float[N,3,M,4] x", HEADS % "[0,2,1]", "Transpose"),
+    case(
+        "parted otherwise",
+        "float[2,3,4] x",
+        "r = Reshape(x, [6, 4]) t = Transpose(r) y = Reshape(t, [4, 3, 2])",
+        None,
+    ),
+    case(
+        "two transposes",
+        X,
+        "a = Transpose<perm=[1,0,2]>(x) y = Transpose<perm=[0,2,1]>(a)",
+        "Transpose",
+    ),
+    case(
+        "transposes meet",
+        STATIC,
+        "a = Transpose<perm=[0,2,1]>(x) s = Sigmoid(a) m = Mul(a, s) b = Add(m, W(6)) y = Transpose<perm=[0,2,1]>(b)",
+        "Sigmoid Mul Add",
+    ),
+    case(
+        "across concat, pad and slice",
+        STATIC,
+        "a = Transpose<perm=[2,0,1]>(x) c = Concat<axis=0>(a, a) p = Pad(c, [1, 0, 0, 0, 0, 2]) s = Slice(p, [1], [5], [2]) r = ReduceMax(s, [0]) y = Transpose<perm=[1,2,0]>(r)",
+        "Concat Pad Slice ReduceMax",
+    ),
+    case(
+        "an inner value is needed",
+        STATIC,
+        "a = Transpose<perm=[0,2,1]>(x) z = Exp(a) y = Transpose<perm=[0,2,1]>(z)",
+        None,
+    ),
+    case(
+        "an old softmax minds the layout",
+        STATIC,
+        "a = Transpose<perm=[0,2,1]>(x) s = Softmax<axis=1>(a) y = Transpose<perm=[0,2,1]>(s)",
+        None,
+        11,
+    ),
+)
+def test_layout(inputs, body, after, opset):
+    check("simplify", inputs, body, after, opset)
+
+
+@table(
+    case(
+        "slices of two axes",
+        X,
+        "a = Slice(x, [1], [3], [1]) y = Slice(a, [-2], [9], [-1])",
+        "Slice",
+    ),
+    case(
+        "slices of one axis",
+        X,
+        "a = Slice(x, [1], [9], [1], [2]) y = Slice(a, [1], [3], [-2])",
+        "Slice",
+    ),
+    case(
+        "the second counts from the end",
+        X,
+        "a = Slice(x, [1], [5], [1]) y = Slice(a, [-2], [9], [1])",
+        None,
+    ),
+    case(
+        "slices that share out",
+        STATIC,
+        "y = Slice(x, [0], [2], [1]) z = Slice(x, [2], [99], [-2])",
+        "Split",
+    ),
+    case(
+        "slices with a gap", STATIC, "y = Slice(x, [0], [2], [1]) z = Slice(x, [3], [6], [1])", None
+    ),
+    case("slice and squeeze", STATIC, "a = Slice(x, [-1], [6], [1]) y = Squeeze(a, [1])", "Gather"),
+    case(
+        "slice undoes concat",
+        "float[N,2] x, float[N,3] w",
+        "c = Concat<axis=1>(x, w) s = Slice(c, [2], [5], [1]) y = Abs(s)",
+        "Abs",
+    ),
+    case(
+        "slice across parts",
+        "float[N,2] x, float[N,3] w",
+        "c = Concat<axis=1>(x, w) y = Slice(c, [1], [4], [1])",
+        None,
+    ),
+    case(
+        "nested concats",
+        X,
+        "e = Exp(x) a = Concat<axis=1>(x, e) y = Concat<axis=-2>(e, a)",
+        "Exp Concat",
+    ),
+    case("concats of two axes", X, "a = Concat<axis=1>(x, x) y = Concat<axis=0>(a, a)", None),
+    case(
+        "concat undoes split",
+        STATIC,
+        "a, b = Split<axis=1>(x, [2, 4]) c = Concat<axis=1>(a, b) y = Abs(c)",
+        "Abs",
+    ),
+    case(
+        "concat swaps the parts",
+        STATIC,
+        "a, b = Split<axis=1>(x, [2, 4]) y = Concat<axis=1>(b, a)",
+        None,
+    ),
+    case(
+        "item of a new sequence",
+        X,
+        "e = Exp(x) s = SequenceConstruct(x, e) a = SequenceAt(s, #-1) y = Abs(a)",
+        "Exp Abs",
+    ),
+    case(
+        "concat of a new sequence",
+        X,
+        "e = Exp(x) s = SequenceConstruct(x, e) a = ConcatFromSequence<axis=1>(s) y = Reshape(a, [-1])",
+        "Exp Concat Reshape",
+    ),
+    case(
+        "uneven chunks",
+        STATIC,
+        "s = SplitToSequence<axis=1>(x, #4) a = SequenceAt(s, #1) y = Reshape(a, [-1])",
+        "Split Reshape",
+    ),
+    case(
+        "chunks of an unknown size",
+        X,
+        "s = SplitToSequence<axis=1>(x, #4) a = SequenceAt(s, #0) y = Reshape(a, [-1])",
+        None,
+    ),
+)
+def test_cutting_and_joining(inputs, body, after, opset):
+    check("simplify", inputs, body, after, opset)
+
+
+@table(
+    case("constants", X, "a = Sqrt(P(4)) y = Add(x, a)", "Add"),
+    case("static shape", STATIC, "s = Shape<start=2>(x) f = Cast<to=1>(s) y = Add(x, f)", "Add"),
+    case("too large", X, "e = Expand($2, [1000, 4]) y = MatMul(e, P(4, 1)) z = Abs(x)", None),
+    case("random", X, "r = RandomUniformLike(P(4)) y = Add(x, r)", None),
+    case(
+        "a shared weight is not copied",
+        "float[N,40] x",
+        "w = Identity(W(40, 40)) t = Transpose(w) a = MatMul(x, w) y = MatMul(a, t)",
+        "Transpose MatMul MatMul",
+    ),
+    case(
+        "known branch",
+        X,
+        "c = Less(#1, #2) y = If(c) <then_branch = t () => (float[N,M,4] a) { a = Exp(x) }, else_branch = e () => (float[N,M,4] b) { b = Abs(x) }>",
+        "Exp",
+    ),
+)
+def test_folding(inputs, body, after, opset):
+    check("fold_constants", inputs, body, after, opset)
+
+
+def test_a_constant_loop_that_never_ends_is_left_alone():
+    text = """g () => (float y) <bool yes = {1}, float zero = {0}> {
+      y = Loop("", yes, zero) <body = b (int64 i, bool go, float s) => (bool more, float t) {
+        more = Identity(go)  t = Cos(s) }> }"""
+    model = parse_model(text)
+    onnxpass.run(model, "fold_constants", verify=False)
+    assert model.op_counts()["Loop"] == 1
+
+
+def test_only_bitwise_equal_initializers_are_merged():
+    text = "g (float[600] x) => (float[600] y) { p = Div(x, a) y = Div(p, b) }"
+    zeros = np.zeros(600, np.float32)
+    model = assert_rewrites(
+        "merge_equal_initializers", text, weights={"a": zeros + 2, "b": zeros + 2}
+    )
+    assert len(model.graph.initializers) == 1
+    assert_unchanged("merge_equal_initializers", text, weights={"a": zeros, "b": -zeros})
+
+
+def test_functions_are_inlined_with_their_attributes():
+    text = """<ir_version: 8, opset_import: ["" : 18, "local" : 1]>
+    g (float[N] x) => (float[N] y) { a = local.Leak<slope=0.5>(x)  y = local.Leak<slope=3.0>(a) }
+    <domain: "local", opset_import: ["" : 18]>
+    Leak <slope> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }"""
+    model = assert_rewrites("inline_functions", text, ["LeakyRelu", "LeakyRelu"])
+    assert not model.functions
+
+
+def test_the_graph_around_an_unknown_op_is_optimized():
+    text = """<ir_version: 8, opset_import: ["" : 18, "vendor" : 1]>
+    g (float[N] x) => (float[N] y) {
+      a = Identity(x)  b = vendor.Identity(a)  c = vendor.Identity(a)  d = Add(b, c)  y = Dropout(d) }"""
+    model = parse_model(text)
+    with pytest.warns(onnxpass.OnnxpassWarning, match="unverified"):
+        onnxpass.run(model, "optimize")
+    assert model.op_counts() == {"vendor.Identity": 2, "Add": 1}
+
+
+def test_infer_shapes_writes_readable_dims():
+    model = build(
+        "float[B,past,4] x, float[B,S,4] w",
+        "c = Concat<axis=1>(x, w) f = Flatten<axis=2>(c) y = Abs(f)",
+    )
+    onnxpass.run(model, "infer_shapes")
+    stated = {
+        i.name: [d.dim_param or d.dim_value for d in i.type.tensor_type.shape.dim]
+        for i in model.to_proto().graph.value_info
+    }
+    assert stated == {"c": ["B", "S + past", 4], "f": ["B*S + B*past", 4]}
+
+
+def test_infer_shapes_replaces_what_is_stale():
+    model = parse_model(
+        "g (float[N,4] x) => (float[?,?] y) <float[1,4] a> { a = Exp(x) y = Abs(a) }"
+    )
+    onnxpass.run(model, "infer_shapes")
+    assert model.value("a").declared.tensor_type.shape.dim[0].dim_param == "N"
+    assert str(model.graph.outputs[0].type) == "float32[N, 4]"
