@@ -27,12 +27,19 @@ from onnxpass.ir.graph import Graph, Node, Output, Use, Value, remove_if_unused
 from onnxpass.ir.module import Function
 from onnxpass.ir.tensors import Array, Tensor
 from onnxpass.ir.types import DType, OtherType, Shape, TensorType, Type, types_conflict
+from onnxpass.keras_import import from_keras
 from onnxpass.model import Model, Source, load, oldest_ir_version, save
 from onnxpass.pipeline.manager import Context, run
 from onnxpass.pipeline.passes import Edit, Pass, Repeat, RulePass
 from onnxpass.pipeline.registry import Registry, registry
 from onnxpass.pipeline.result import Hooks, Result, Step
 from onnxpass.pipeline.text import parse_pipeline
+from onnxpass.report.difference import Diff, diff
+from onnxpass.report.faults import Fault, check
+from onnxpass.report.listing import to_text
+from onnxpass.report.overview import Info, info
+from onnxpass.report.page import Report
+from onnxpass.report.viewer import view
 from onnxpass.rewrite.driver import Rewrite
 from onnxpass.rewrite.patterns import Pattern, constants, op, optional, variables
 from onnxpass.rewrite.rules import Replacement, Rule, rule
@@ -50,14 +57,17 @@ __all__ = [
     "Context",
     "Contract",
     "DType",
+    "Diff",
     "Dim",
     "Edit",
     "Facts",
+    "Fault",
     "Feeds",
     "FileError",
     "Function",
     "Graph",
     "Hooks",
+    "Info",
     "InvalidModelError",
     "Model",
     "Node",
@@ -73,6 +83,7 @@ __all__ = [
     "Registry",
     "Repeat",
     "Replacement",
+    "Report",
     "Result",
     "Rewrite",
     "Rule",
@@ -95,10 +106,14 @@ __all__ = [
     "Verdict",
     "VerificationError",
     "bench",
+    "check",
     "constants",
     "did_you_mean",
+    "diff",
     "dims",
+    "from_keras",
     "infers",
+    "info",
     "load",
     "oldest_ir_version",
     "op",
@@ -114,8 +129,10 @@ __all__ = [
     "slice_extent",
     "time_sessions",
     "timing_feeds",
+    "to_text",
     "types_conflict",
     "variables",
+    "view",
 ]
 
 

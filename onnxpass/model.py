@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 import onnx
 
+import onnxpass
 from onnxpass.analysis import declarations
 from onnxpass.analysis.inference import Inference
 from onnxpass.errors import InvalidModelError, UsageError
@@ -76,6 +77,9 @@ class Model(Module):
     def refresh_annotations(self, *, only_stale: bool = False) -> None:
         """Restate the stored types of inner values and bodies: all, or those shown to be wrong."""
         declarations.refresh_annotations(self, only_stale=only_stale)
+
+    def _repr_html_(self) -> str:
+        return onnxpass.info(self)._repr_html_()
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{value.name}: {value.type}" for value in self.graph.inputs)

@@ -55,7 +55,7 @@ class Sketch:
 
     def broadcastable(self, shape):
         """The shape of a scalar, per-channel, last-axis or rank-raising constant."""
-        if shape is None:
+        if shape is None or any(dims.known_le(size, -1) for size in shape):
             raise Unfit
         sizes = [d if isinstance(d, int) else 1 for d in shape]
         channel = [*sizes[1:2], *[1] * (len(sizes) - 2)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from onnxpass.pipeline.result import FORMAT_VERSION
+from onnxpass._version import FORMAT_VERSION
 from onnxpass.report.terminal import console
 
 

@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from pathlib import Path
 
 from onnxpass.cli.output import add_json_flag, emit
+from onnxpass.cli.running import (
+    add_custom_ops_flag,
+    add_feeds_flag,
+    add_report_flag,
+    add_tolerance_flags,
+)
 from onnxpass.cli.watch import PrintAfterChange, progress_bar
-from onnxpass.errors import FileError
-from onnxpass.model import load, save
+from onnxpass.errors import FileError, OnnxpassError, OnnxpassWarning, UsageError
+from onnxpass.model import Model, load, save
 from onnxpass.pipeline.manager import Pipeline, run
+from onnxpass.report.bench import render_benchmark
+from onnxpass.report.page import Report
 from onnxpass.report.run import render_result
+from onnxpass.runtime.latency import Benchmark, bench
+from onnxpass.runtime.runner import Runner
 
 
-def add_transform_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that `transform` reads."""
+def add_output_flags(parser: argparse.ArgumentParser) -> None:
+    """Add `-o` and the choice of where weights go."""
     parser.add_argument(
         "-o", "--out", required=True, metavar="OUT", help="where to write the result"
     )
@@ -32,43 +43,46 @@ def add_transform_flags(parser: argparse.ArgumentParser) -> None:
         const=False,
         help="write the weights into OUT",
     )
+
+
+def add_transform_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `transform` reads."""
+    add_output_flags(parser)
     add_json_flag(parser)
+    add_report_flag(parser)
+    parser.add_argument("--bench", action="store_true", help="compare the latency before and after")
     parser.add_argument(
         "--print-after-change",
         action="store_true",
         help="print the graph after each pass that changes it",
     )
     checks = parser.add_argument_group("verification")
-    checks.add_argument(
-        "--feeds",
-        action="append",
-        default=[],
-        metavar="F.npz",
-        help="inputs to run on; may be repeated",
-    )
+    add_feeds_flag(checks)
     checks.add_argument("--no-verify", action="store_true", help="do not run the models")
     checks.add_argument(
         "--require-verified", action="store_true", help="fail if the result cannot be verified"
     )
-    checks.add_argument(
-        "--rtol", type=float, help="allowed error, relative to an output's magnitude"
-    )
-    checks.add_argument("--atol", type=float, help="allowed absolute error")
-    checks.add_argument(
-        "--custom-ops",
-        action="append",
-        default=[],
-        metavar="LIB",
-        help="a library of custom ops for onnxruntime",
-    )
+    add_tolerance_flags(checks)
+    add_custom_ops_flag(checks)
+
+
+def check_destinations(sources: list[str], out: str | None, report: str | None) -> None:
+    """Refuse, before any work, files that cannot be written or that would replace a model."""
+    for path in map(Path, filter(None, (out, report))):
+        if not path.parent.is_dir() or path.is_dir():
+            cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+            raise FileError(f"cannot write {path}: {cause}")
+    if report and Path(report).resolve() in (Path(p).resolve() for p in (*sources, out) if p):
+        raise UsageError(f"the report would overwrite the model {report}")
 
 
 def transform(args: argparse.Namespace, source: str, pipeline: Pipeline) -> int:
     """Run a pipeline on the model at `source`, write the result and say what happened."""
-    if not (folder := Path(args.out).parent).is_dir():
-        raise FileError(f"cannot write {args.out}: there is no folder {folder}")
-    model = load(source)
+    check_destinations([source], args.out, args.report)
+    model, report = load(source), Report(f"{Path(source).name} to {Path(args.out).name}")
+    original = Runner(model) if args.bench else None
     with progress_bar() as bar:
+        watcher = PrintAfterChange() if args.print_after_change else bar
         result = run(
             model,
             pipeline,
@@ -78,8 +92,28 @@ def transform(args: argparse.Namespace, source: str, pipeline: Pipeline) -> int:
             rtol=args.rtol,
             atol=args.atol,
             custom_ops=args.custom_ops,
-            hooks=[PrintAfterChange() if args.print_after_change else bar],
+            hooks=[watcher, report] if args.report else [watcher],
         )
-        save(model, args.out, external_data=args.external_data)
-    emit(args, result.to_json(), render_result(result))
+    benchmark = _compared(original, model, args) if original else None
+    if args.report:
+        report.save(args.report, result, benchmark)
+    save(model, args.out, external_data=args.external_data)
+    if benchmark is None:
+        emit(args, result.to_json(), render_result(result))
+    else:
+        data = {**result.to_json(), "bench": benchmark.to_json()}
+        emit(args, data, render_result(result), render_benchmark(benchmark))
     return 0
+
+
+def _compared(original: Runner, model: Model, args: argparse.Namespace) -> Benchmark | None:
+    """The latency before and after. The result is right without it, so a failure only warns."""
+    for feeds in args.feeds, ():
+        try:
+            return bench(
+                original, model, names=["before", "after"], feeds=feeds, custom_ops=args.custom_ops
+            )
+        except OnnxpassError as error:
+            cause = error
+    warnings.warn(f"latency could not be compared: {cause}", OnnxpassWarning, stacklevel=2)
+    return None

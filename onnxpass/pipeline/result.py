@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import onnxpass
+from onnxpass._version import FORMAT_VERSION
 from onnxpass.model import Model
 from onnxpass.rewrite.driver import Rewrite
 from onnxpass.runtime.runner import input_ports
 from onnxpass.runtime.verify import Verdict
-
-FORMAT_VERSION = 1
-"""The version of every JSON result."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,9 @@ class Result:
     def to_json(self) -> dict[str, Any]:
         """Plain data, as `--json` prints it."""
         return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    def _repr_html_(self) -> str:
+        return onnxpass.Report.tables(self)
 
 
 class Hooks:

@@ -1,3 +1,1 @@
 """Showing models and results: in the terminal, as JSON and as HTML."""
-
-__all__: list[str] = []

@@ -14,13 +14,14 @@ from rich.console import Group, RenderableType
 from rich.filesize import decimal
 
 from onnxpass import dims
+from onnxpass._version import FORMAT_VERSION
 from onnxpass.errors import printable
 from onnxpass.ir.tensors import Tensor
 from onnxpass.ir.types import TensorType, Type
 from onnxpass.model import Model, Source
-from onnxpass.pipeline.result import FORMAT_VERSION
 from onnxpass.report.flops import Flops, estimate_flops
 from onnxpass.report.opening import open_model
+from onnxpass.report.page import table_html
 from onnxpass.report.terminal import shortened, table
 from onnxpass.runtime.runner import input_ports
 
@@ -73,6 +74,9 @@ class Info:
     def to_json(self) -> dict[str, Any]:
         """Plain data, as `--json` prints it."""
         return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    def _repr_html_(self) -> str:
+        return table_html(info_sections(self).items())
 
 
 def info(

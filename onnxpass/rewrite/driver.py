@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -36,6 +36,7 @@ class Rewrite:
 
     rule: str
     matched: tuple[Node, ...]
+    built: tuple[Node, ...]
     replacements: Mapping[Value, Value]
 
 
@@ -95,9 +96,11 @@ class Driver:
                 found = rule.attempt(node, self._matcher)
                 if found is None:
                     continue
-                rewrite = Rewrite(rule.name, tuple(dict.fromkeys(found[0].nodes)), found[1])
+                made = dict.fromkeys(journal.subjects_since(position))
+                built = tuple(item for item in made if isinstance(item, Node))
+                rewrite = Rewrite(rule.name, tuple(dict.fromkeys(found[0].nodes)), built, found[1])
                 where = repr(node)
-                neighbours = self._commit(rewrite, position, first_new)
+                neighbours = self._commit(rewrite, made, first_new)
             except Exception as error:  # A rule is anybody's code.
                 journal.rollback(position)
                 cause = str(error) if isinstance(error, OnnxpassError) else repr(error)
@@ -107,13 +110,12 @@ class Driver:
             return neighbours
         return []
 
-    def _commit(self, rewrite: Rewrite, position: int, first_new: int) -> list[Node]:
+    def _commit(self, rewrite: Rewrite, made: Iterable[object], first_new: int) -> list[Node]:
         for old, new in rewrite.replacements.items():
             if types_conflict(old.type, new.type):
                 raise PassError(f"it replaces {old.type} by {new.type}")
         self._observer.on_rewrite(rewrite)
-        made = list(dict.fromkeys(self._module.journal.subjects_since(position)))
-        neighbours = [item for item in made if isinstance(item, Node)]
+        neighbours = list(rewrite.built)
         built = [v for node in neighbours for v in node.results]
         built += (item for item in made if isinstance(item, Value))
         for old, new in rewrite.replacements.items():

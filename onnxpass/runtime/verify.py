@@ -37,7 +37,8 @@ class Verdict:
         return Verdict(worse.status, error, worse.reason, notes, self.runs + other.runs)
 
     def __str__(self) -> str:
-        detail = self.reason or f"largest error {self.error:.1e} in {self.runs} runs"
+        runs = f"{self.runs} run{'s' * (self.runs != 1)}"
+        detail = self.reason or f"largest error {self.error:.1e} in {runs}"
         return "; ".join([f"{self.status}: {detail}", *self.notes])
 
 

@@ -37,6 +37,8 @@ def real_runs(model, seed):
 
 def check_inference(sizes, tensors):
     known = {dims.symbol(name): size for name, size in sizes.items()}
+    # Inference knows integers only up to their wrapping around.
+    wraps = any(a.dtype == np.int64 and (np.abs(a / 2) > 2**52).any() for a in tensors.values())
     for value, array in tensors.items():
         assert value.dtype.numpy == array.dtype, value
         if value.shape is None:
@@ -44,7 +46,7 @@ def check_inference(sizes, tensors):
         assert value.rank == array.ndim, value
         claims = [
             *zip(value.shape, array.shape, strict=True),
-            *zip(value.elements or (), array.flat, strict=False),
+            *zip(() if wraps else value.elements or (), array.flat, strict=False),
         ]
         for claim, actual in claims:
             dim = dims.evaluate(claim, known)
@@ -74,6 +76,7 @@ def check_graph(seed):
 
     start, original = model.journal.position, model.to_proto().SerializeToString()
     with warnings.catch_warnings(action="error", category=onnxpass.OnnxpassWarning):
+        warnings.filterwarnings("ignore", "attention was fused")
         onnxpass.run(model, "optimize", verify=False)
         optimized = model.to_proto()
         assert onnxpass.optimize(optimized, verify=False) == optimized, (
@@ -81,6 +84,8 @@ def check_graph(seed):
         )
     runner = Runner(model, RUNTIME)
     for sizes, feeds, outputs, tensors in runs:
+        if "Attention" in model.op_counts() and not all(a.size for a in feeds.values()):
+            continue  # onnxruntime refuses that, and the pass has warned of it.
         # An output may be a small difference of large values, or come from half precision.
         floats = [a for a in (*tensors.values(), *feeds.values()) if a.dtype.kind == "f"]
         largest = max((np.abs(a[np.isfinite(a)]).max(initial=0) for a in floats), default=0)

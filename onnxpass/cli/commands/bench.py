@@ -10,8 +10,11 @@ import argparse
 from typing import get_args
 
 from onnxpass.cli.output import add_json_flag, emit
+from onnxpass.cli.running import add_custom_ops_flag, add_feeds_flag, add_report_flag
 from onnxpass.cli.sizes import add_size_flags
+from onnxpass.cli.transform import check_destinations
 from onnxpass.report.bench import render_benchmark
+from onnxpass.report.page import Report
 from onnxpass.runtime.latency import bench
 from onnxpass.runtime.latency.timing import CLOCKS
 from onnxpass.runtime.runner import Level, Runtime
@@ -31,10 +34,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--profile", action="store_true", help="also show the time by op")
     add_json_flag(parser)
+    add_report_flag(parser)
     inputs = parser.add_argument_group("inputs, given or generated (each flag may be repeated)")
-    inputs.add_argument(
-        "--feeds", action="append", default=[], metavar="F.npz", help="inputs to run on"
-    )
+    add_feeds_flag(inputs)
     add_size_flags(inputs)
     runtime = parser.add_argument_group("onnxruntime")
     runtime.add_argument("--threads", type=int, default=0, help="default: the runtime's choice")
@@ -45,13 +47,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="all",
         help="the runtime's own optimizations (default: all)",
     )
-    runtime.add_argument(
-        "--custom-ops", action="append", default=[], metavar="LIB", help="a library of custom ops"
-    )
+    add_custom_ops_flag(runtime)
 
 
 def execute(args: argparse.Namespace) -> int:
     """Run the command."""
+    check_destinations(args.models, None, args.report)
     benchmark = bench(
         *args.models,
         feeds=args.feeds,
@@ -65,5 +66,7 @@ def execute(args: argparse.Namespace) -> int:
         profile=args.profile,
         custom_ops=args.custom_ops,
     )
+    if args.report:
+        Report("onnxpass bench").save(args.report, benchmark=benchmark)
     emit(args, benchmark.to_json(), render_benchmark(benchmark))
     return 0

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxpass._version import FORMAT_VERSION
 from onnxpass.runtime.latency.timing import CONFIDENCE, Clock, SpeedUp
 from onnxpass.runtime.runner import Runtime
 
@@ -69,6 +70,7 @@ class Benchmark:
     def to_json(self) -> dict[str, Any]:
         """Plain data, as `--json` prints it. Times are in seconds."""
         return {
+            "format_version": FORMAT_VERSION,
             "onnxruntime_version": self.onnxruntime_version,
             "provider": self.runtime.provider,
             "threads": self.runtime.threads,

@@ -1,0 +1,114 @@
+"""Importing a Keras model through Keras's own ONNX export."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import io
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxpass.errors import (
+    FileError,
+    OnnxpassWarning,
+    PassError,
+    RunError,
+    UsageError,
+    VerificationError,
+    one_line,
+)
+from onnxpass.model import Model, load
+from onnxpass.pipeline.manager import run
+from onnxpass.pipeline.registry import registry
+from onnxpass.pipeline.result import Result
+from onnxpass.runtime.compare import Tolerance
+from onnxpass.runtime.feeds import Feeds, FeedSource, load_feeds
+from onnxpass.runtime.runner import Runner
+from onnxpass.runtime.verify import Verdict
+
+
+def from_keras(
+    path: str | os.PathLike[str],
+    *,
+    feeds: FeedSource | Iterable[FeedSource] = (),
+    verify: bool = True,
+) -> tuple[Model, Result]:
+    """An optimized model from a .keras or .h5 file, with a verdict against Keras's predictions."""
+    given = load_feeds(feeds)
+    source = _load(Path(path))
+    model = _exported(source)
+    result = run(model, registry().create("optimize"), feeds=given, verify=verify)
+    if not verify:
+        return model, result
+    verdict = _compared(source, model, given)
+    if verdict.status == "failed":
+        raise VerificationError(f"the model does not give Keras's predictions: {verdict.reason}")
+    if verdict.status == "unverified":
+        warnings.warn(str(verdict), OnnxpassWarning, stacklevel=2)
+    return model, replace(result, verdict=verdict)
+
+
+def _load(path: Path) -> Any:
+    if importlib.util.find_spec("keras") is None:
+        raise UsageError("importing a Keras model needs Keras: pip install 'onnxpass[keras]'")
+    if not path.is_file():
+        raise FileError(f"cannot read {path}: there is no such file")
+    os.environ.setdefault("KERAS_BACKEND", "torch")
+    try:
+        import keras
+    except ImportError as error:
+        raise UsageError(
+            f"Keras lacks its back end ({error}): pip install 'onnxpass[keras]'"
+        ) from error
+    try:
+        return keras.saving.load_model(path.absolute(), compile=False, safe_mode=True)
+    except Exception as error:  # Keras's errors share no narrower base.
+        if "Lambda" in str(error) or "lambda" in str(error):
+            raise FileError(
+                f"{path} holds Python code in a Lambda layer, which is never run"
+            ) from error
+        raise FileError(f"Keras cannot load {path}: {one_line(error)}") from error
+
+
+def _exported(source: Any) -> Model:
+    with (
+        tempfile.TemporaryDirectory(prefix="onnxpass-") as folder,
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        target = Path(folder, "model.onnx")
+        try:
+            source.export(str(target), format="onnx", verbose=False)
+        except Exception as error:  # Nor do those of its back ends.
+            raise PassError(f"Keras cannot export the model: {one_line(error)}") from error
+        return load(load(target).to_proto())
+
+
+def _compared(source: Any, model: Model, given: list[Feeds]) -> Verdict:
+    import keras
+
+    runner, verdict = Runner(model), Verdict("verified")
+    try:
+        for feeds in runner.usable_feeds(given):
+            inputs = keras.tree.pack_sequence_as(
+                source.input, [feeds[port.name] for port in runner.inputs]
+            )
+            expected = keras.tree.flatten(source.predict_on_batch(inputs))
+            for wanted, (name, actual) in zip(expected, runner.run(feeds).items(), strict=True):
+                found = Tolerance().compare(np.asarray(wanted), actual)
+                if found.problem:
+                    return Verdict(
+                        "failed", found.error, f"in the output {name!r}, {found.problem}"
+                    )
+                verdict += Verdict("verified", found.error)
+            verdict += Verdict("verified", runs=1)
+    except RunError as error:
+        return Verdict("unverified", reason=str(error))
+    return verdict
