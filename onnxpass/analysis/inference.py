@@ -49,7 +49,9 @@ class Frame:
     def facts(self, value: Value) -> Facts:
         """What holds for `value`."""
         if value not in self.known:
-            for pending in order.postorder([value], self._missing):
+            for pending in (
+                order.postorder([value], self._missing) if self._missing(value) else [value]
+            ):
                 if pending not in self.known:
                     self._infer(pending)
         return self.known[value]
@@ -77,7 +79,7 @@ class Frame:
         depth = 1 + max((self.depths.get(needed, 0) for needed in _needs(value)), default=0)
         results: Sequence[Facts] = []
         targets: Sequence[Value | None] = [value]
-        with contextlib.suppress(*_INVALID_NODE):
+        try:
             if node is not None:
                 targets = node.outputs
                 results = self._infer_node(self.site(node))
@@ -86,6 +88,8 @@ class Frame:
                 results = control_flow.body_inputs(self.site(owner), value.graph, self._try_body)
             else:
                 results = [self._source_facts(value)]
+        except _INVALID_NODE:
+            pass
         for slot, target in enumerate(targets):
             if target is not None:
                 found = results[slot] if slot < len(results) else Facts()

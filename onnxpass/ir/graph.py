@@ -67,7 +67,9 @@ class Value(_Member):
     @property
     def producer(self) -> Node | None:
         """The node that computes this value."""
-        return next(iter(self.graph.topology.sources(self)), None)
+        for node in self.graph.topology.sources(self):
+            return node  # type: ignore[no-any-return]
+        return None
 
     @property
     def uses(self) -> list[Use]:
@@ -180,12 +182,13 @@ class Node(_Member):
     @property
     def operands(self) -> list[Value]:
         """The inputs that are not omitted."""
-        return [value for value in self.inputs if value is not None]
+        return list(filter(None, _by_slot(self.graph.topology.sources(self), self.input_count)))
 
     @property
     def results(self) -> list[Value]:
         """The outputs that are not omitted."""
-        return [value for value in self.outputs if value is not None]
+        # Results are linked once, in order. A return node has none, and leads to its graph.
+        return list(self.graph.topology.targets(self)) if self.output_count else []
 
     @property
     def output(self) -> Value:
@@ -205,7 +208,7 @@ class Node(_Member):
     @property
     def has_references(self) -> bool:
         """Whether an attribute comes from the caller of the function that holds this node."""
-        return any(isinstance(value, AttributeRef) for value in self.attributes.values())
+        return AttributeRef in map(type, self.attributes.values())
 
     def input(self, slot: int) -> Value | None:
         """The operand in `slot`, or None if it is omitted."""

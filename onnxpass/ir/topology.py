@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import networkx as nx
@@ -19,11 +19,21 @@ class _NoData(dict[str, Any]):
 _NO_DATA = _NoData()
 
 
+_Edges = Mapping[Any, Mapping[int, object]]
+
+
+class _Adjacency(dict[Any, _Edges]):
+    """A vertex that has been removed has no edges."""
+
+    def __missing__(self, vertex: Hashable) -> _Edges:
+        return {}
+
+
 class Topology(nx.MultiDiGraph):  # type: ignore[type-arg]
     """A bipartite graph of nodes and values, in which an edge's key is its operand slot."""
 
-    _pred: dict[Any, dict[Any, Mapping[int, object]]]
-    _succ: dict[Any, dict[Any, Mapping[int, object]]]
+    _pred: _Adjacency
+    _succ: _Adjacency
 
     @staticmethod
     def node_attr_dict_factory() -> dict[str, Any]:
@@ -31,15 +41,15 @@ class Topology(nx.MultiDiGraph):  # type: ignore[type-arg]
         return _NO_DATA
 
     edge_attr_dict_factory = node_attr_dict_factory
+    adjlist_outer_dict_factory = _Adjacency
 
-    # These two skip networkx's view objects, which cost more than the rest of a pattern match.
-    def sources(self, vertex: Hashable) -> Mapping[Any, Mapping[int, object]]:
-        """What leads into `vertex`, each with its slots."""
-        return self._pred.get(vertex) or {}
-
-    def targets(self, vertex: Hashable) -> Mapping[Any, Mapping[int, object]]:
-        """What `vertex` leads to, each with its slots."""
-        return self._succ.get(vertex) or {}
+    def __init__(self) -> None:
+        super().__init__()
+        # These skip networkx's view objects, which cost more than the rest of a pattern match.
+        self.sources: Callable[[Hashable], _Edges] = self._pred.__getitem__
+        """What leads into a vertex, each with its slots."""
+        self.targets: Callable[[Hashable], _Edges] = self._succ.__getitem__
+        """What a vertex leads to, each with its slots."""
 
     def read_only(self) -> nx.MultiDiGraph[Any]:
         """A live view that cannot be changed. Copies of it are ordinary networkx graphs."""

@@ -135,13 +135,13 @@ class Context:
                 self._run_one(item)
         return self._model.journal.position != position
 
-    def apply(self, rules: Sequence[Rule]) -> bool:
-        """Apply rules until none fits any more, and say whether one did."""
+    def apply(self, rules: Sequence[Rule], *, once: bool = False) -> bool:
+        """Apply rules until none fits any more, or in one sweep, and say whether one did."""
         position = self._model.journal.position
         while True:
             wanted = [r for r in rules if not (self._recovers and r.name in self._left_out)]
             try:
-                Driver(self._model, wanted, self._hooks).run()
+                Driver(self._model, wanted, self._hooks).run(once=once)
                 return self._model.journal.position != position
             except RuleError as error:
                 if not self._recovers or isinstance(error.__cause__, FileError | MemoryError):

@@ -57,14 +57,14 @@ class Driver:
         self._fired: list[str] = []
         self._budget = 0
 
-    def run(self) -> int:
-        """Sweep until nothing changes, and return the number of rewrites."""
+    def run(self, *, once: bool = False) -> None:
+        """Sweep until nothing changes, or only `once`."""
         while True:
             nodes, before = list(self._module.walk()), len(self._fired)
             self._budget = self._budget or _SPARE_REWRITES + _REWRITES_PER_NODE * len(nodes)
             self._sweep(nodes)
-            if len(self._fired) == before:
-                return before
+            if once or len(self._fired) == before:
+                return
 
     def _sweep(self, nodes: list[Node]) -> None:
         # Going in graph order means that inference, being lazy, sees each node about once.

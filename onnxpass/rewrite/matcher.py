@@ -43,14 +43,15 @@ class Matcher:
     """Yields each way in which a pattern matches. It can remember the miss that came nearest."""
 
     def __init__(self, *, explain: bool = False) -> None:
-        self._explain = explain
+        self.explains = explain
         self.nearest_miss: tuple[int, str] = (-1, "")
 
     def miss(self, match: Match, reason: Callable[[], str]) -> Iterator[Match]:
         """No match, for this reason."""
-        progress = len(match.nodes) + len(match.bindings)
-        if self._explain and progress > self.nearest_miss[0]:
-            self.nearest_miss = progress, reason()
+        if self.explains:
+            progress = len(match.nodes) + len(match.bindings)
+            if progress > self.nearest_miss[0]:
+                self.nearest_miss = progress, reason()
         return iter(())
 
     def value(self, pattern: Pattern, value: Value | None, match: Match) -> Iterator[Match]:

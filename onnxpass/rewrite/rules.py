@@ -11,7 +11,7 @@ from onnxpass.ir.builder import Builder
 from onnxpass.ir.graph import Node, Value
 from onnxpass.ir.order import dependencies, postorder
 from onnxpass.rewrite.matcher import Match, Matcher
-from onnxpass.rewrite.patterns import AnyOf, Guarded, Op, Pattern, Var
+from onnxpass.rewrite.patterns import AnyOf, Guarded, Op, Pattern, Var, op
 
 Replacement: TypeAlias = Value | Node | Sequence[Value | None] | Mapping[Value, Value] | None
 """New values for the roots' results: one, a node's, several, or a mapping from old to new."""
@@ -38,18 +38,26 @@ class Rule:
         )
         if unbound := set(self._parameters) - {part.name for part in named} - {"root"}:
             raise UsageError(f"the pattern of rule {self.name} does not bind {min(unbound)!r}")
+        self._fits_any_root = (
+            len(patterns) == 1
+            and patterns[0] is op.any
+            and not since_opset
+            and self._parameters == ["root"]
+        )
         self.root_ops = _root_ops(patterns[0])
         """The op types at which a match can start, or None for any."""
 
     def attempt(self, root: Node, matcher: Matcher) -> tuple[Match, dict[Value, Value]] | None:
         """Build the replacement for the first match at `root` that the function accepts."""
+        if self._fits_any_root and not matcher.explains and not root.has_references:
+            return self._attempt_anywhere(root)
         start = Match({"root": root}, ())
         if root.graph.opsets.get("", 0) < self._since_opset:
             matcher.miss(start, lambda: f"the rule needs opset {self._since_opset}")
             return None
         journal = root.journal
         for match, roots in self._matches(self._patterns, root, start, matcher):
-            if not self._shared and (user := _outside_user(match, roots)):
+            if not self._shared and len(match.nodes) > 1 and (user := _outside_user(match, roots)):
                 matcher.miss(match, lambda: f"{user[0]} is also needed by {user[1]}")
                 continue
             position, first_new = journal.position, next(root.graph.module.ids)
@@ -59,9 +67,23 @@ class Rule:
             replacements = _paired(self._build(Builder(root.graph), **arguments), roots)
             if replacements and not _makes_cycle(replacements, first_new):
                 return match, replacements
-            journal.rollback(position)
-            done = Match(match.bindings, (*match.nodes, root))
-            matcher.miss(done, lambda: "the pattern matches, but the rule's function declines")
+            if journal.position != position:
+                journal.rollback(position)
+            if matcher.explains:
+                done = Match(match.bindings, (*match.nodes, root))
+                matcher.miss(done, lambda: "the pattern matches, but the rule's function declines")
+        return None
+
+    def _attempt_anywhere(self, root: Node) -> tuple[Match, dict[Value, Value]] | None:
+        """The same without matching, for a rule that is tried on every node."""
+        module = root.graph.module
+        position, first_new = module.journal.position, next(module.ids)
+        if (result := self._build(Builder(root.graph), root=root)) is not None:
+            replacements = _paired(result, [root])
+            if replacements and not _makes_cycle(replacements, first_new):
+                return Match({}, (root,)), replacements
+        if module.journal.position != position:
+            module.journal.rollback(position)
         return None
 
     def explain(self, root: Node) -> str:

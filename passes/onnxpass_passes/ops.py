@@ -99,11 +99,11 @@ def is_last_axis_softmax(node: Node) -> bool:
 def uniform_value(value: Value) -> np.generic | None:
     """The one number that fills a constant, or a constant that is only expanded."""
     tensor = value.constant
-    if node := producer(value, "ConstantOfShape"):
+    if tensor is None and (node := producer(value, "ConstantOfShape")):
         tensor = node.get("value")
         if tensor is None:
             return np.float32(0)
-    elif node := producer(value, "Expand"):
+    elif tensor is None and (node := producer(value, "Expand")):
         tensor = node.operands[0].constant
     if tensor is None or tensor.dtype is DType.STRING or not 0 < tensor.nbytes <= 1 << 20:
         return None

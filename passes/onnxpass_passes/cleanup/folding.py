@@ -79,7 +79,10 @@ class _Folder:
         """Replace a node by its result, if inference knows that or all its inputs are constant."""
         if root.is_op("Constant", "Identity"):
             return None
-        cone = self._cone(root)
+        is_possible = all(
+            v.initializer or v.producer in self._deferred or v.constant for v in root.operands
+        )
+        cone = self._cone(root) if is_possible else None
         if cone is None:
             known = [(value, _inferred(value)) for value in root.results if value.user_count]
             is_pure = any(tensor for _, tensor in known) and _is_pure(root)
@@ -145,7 +148,8 @@ def _is_quantized_weight(node: Node) -> bool:
 
 def _inferred(value: Value) -> Tensor | None:
     """The data of a value that is empty, or all of whose elements inference knows."""
-    shape, elements = value.shape, value.elements
+    shape = value.shape
+    elements = None if value.dtype.is_float else value.elements
     if shape is None or not (elements or 0 in shape) or not value.dtype:
         return None
     if not all(isinstance(item, int) for item in (*shape, *(elements or ()))):

@@ -44,8 +44,13 @@ class Simplify(Pass):
             *_STATELESS_RULES,
         ]
         context.run(EliminateDeadNodes())
+        # Most arithmetic on shapes goes with the Reshape that it serves, and need not be tidied.
+        is_busy = context.apply([r for r in rules if r not in shapes.RULES], once=True)
+        is_busy |= context.apply(shapes.RULES, once=True)
         while True:
-            context.apply(rules)
+            if is_busy:
+                context.apply(rules)
+            is_busy = True
             weights = _weight_count(model)
             # This comes late because a shared weight stands in the way of folding.
             context.run(EliminateDeadNodes(), MergeEqualInitializers())

@@ -36,7 +36,8 @@ left, right = variables("left right")
 @rule(affine_op)
 def fold_into_layer_before(b: Builder, root: Node) -> Value | None:
     """A scaling or shift of a layer's result becomes part of its weight and bias."""
-    affine = Affine.of(root)
+    is_after_layer = any(v.producer and not v.producer.is_op("Mul", "Div") for v in root.operands)
+    affine = Affine.of(root) if is_after_layer else None
     if affine is None:
         return None
     between: list[Node] = []
