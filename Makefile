@@ -1,11 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# These two need torch, which the other targets do without.
+KERAS_VENV ?= .venv-keras
+BENCH_VENV ?= .venv-benchmarks
 
-.PHONY: test lint demo docs
+.PHONY: test test-keras lint demo docs
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -n auto
+
+test-keras: $(KERAS_VENV)/installed
+	$(KERAS_VENV)/bin/pytest -q tests/keras_import
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -20,7 +26,21 @@ demo: $(VENV)/installed
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate_pass_reference.py > docs/passes.md
 
+# benchmark-nodes, benchmark-latency or benchmark-cost
+benchmark-%: $(BENCH_VENV)/installed
+	$(BENCH_VENV)/bin/python benchmarks/run.py $*
+
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+$(KERAS_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(KERAS_VENV)
+	$(KERAS_VENV)/bin/pip install -q -e ".[keras]" torch==2.13.0 hypothesis pytest
+	touch $@
+
+$(BENCH_VENV)/installed: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/pip install -q -e . -r benchmarks/requirements.txt
 	touch $@

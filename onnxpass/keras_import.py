@@ -77,7 +77,19 @@ def _load(path: Path) -> Any:
         raise FileError(f"Keras cannot load {path}: {one_line(error)}") from error
 
 
+def _inputs(source: Any) -> Any:
+    """The model's input tensors, nested as it takes them."""
+    import keras
+
+    return source.inputs[0] if isinstance(source, keras.Sequential) else source.input
+
+
 def _exported(source: Any) -> Model:
+    import keras
+
+    def spec(tensor: Any) -> Any:
+        return keras.InputSpec(tensor.dtype, tensor.shape, name=tensor.name)
+
     with (
         tempfile.TemporaryDirectory(prefix="onnxpass-") as folder,
         warnings.catch_warnings(action="ignore"),
@@ -85,7 +97,9 @@ def _exported(source: Any) -> Model:
     ):
         target = Path(folder, "model.onnx")
         try:
-            source.export(str(target), format="onnx", verbose=False)
+            # Without a signature, Keras refuses a model that was loaded and never called.
+            signature = [keras.tree.map_structure(spec, _inputs(source))]
+            source.export(str(target), "onnx", verbose=False, input_signature=signature)
         except Exception as error:  # Nor do those of its back ends.
             raise PassError(f"Keras cannot export the model: {one_line(error)}") from error
         return load(load(target).to_proto())
@@ -98,7 +112,7 @@ def _compared(source: Any, model: Model, given: list[Feeds]) -> Verdict:
     try:
         for feeds in runner.usable_feeds(given):
             inputs = keras.tree.pack_sequence_as(
-                source.input, [feeds[port.name] for port in runner.inputs]
+                _inputs(source), [feeds[port.name] for port in runner.inputs]
             )
             expected = keras.tree.flatten(source.predict_on_batch(inputs))
             for wanted, (name, actual) in zip(expected, runner.run(feeds).items(), strict=True):

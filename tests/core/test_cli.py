@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import onnxpass
-from onnxpass.cli import main
+from commands import cli
 from onnxpass.testing import parse_model
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
@@ -45,11 +45,6 @@ def workspace(tmp_path, monkeypatch):
     Path("mine.py").write_text(PLUGIN)
     yield
     onnxpass.registry.cache_clear()
-
-
-def cli(capsys, line, *words):
-    status = main([*line.split(), *words])
-    return status, *capsys.readouterr()
 
 
 def test_a_pass_is_a_subcommand_that_says_what_changed(capsys):
@@ -91,7 +86,7 @@ def test_print_after_change_shows_only_passes_that_changed(capsys):
         ("optimize absent.onnx -o o.onnx", "No such file"),
         ("optimize . -o o.onnx", "Is a directory"),
         ("optimize m.onnx -o nowhere/o.onnx", "no folder nowhere"),
-        ("optimize m.onnx -o .", "not a regular file"),
+        ("optimize m.onnx -o .", "it is a folder"),
         ("optimize m.onnx -o o.onnx --feeds m.onnx", "not an .npz file"),
         ("optimize m.onnx -o o.onnx --custom-ops absent.so", "cannot load the custom ops"),
         ("optimize m.onnx -o o.onnx --plugin absent.py", "absent.py"),
