@@ -105,6 +105,38 @@ def test_merge_projections(inputs, body, after, opset):
     check("merge_projections", inputs, body, after, opset)
 
 
+@pytest.mark.parametrize("opset", [11, 17])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "m = MatMul(x, W(64, 72)) a = Add(m, W(72)) r = Erf(a) h = Mul(a, r) y = MatMul(h, W(72, 65))",
+        "g = MatMul(x, W(64, 80)) u = MatMul(x, W(64, 80)) h = Mul(g, u) y = MatMul(h, W(80, 64))",
+        "m = MatMul(x, W(64, 64)) a = Add(m, x) n = MatMul(a, W(64, 64)) y = Add(n, a)",
+        "m = MatMul(x, W(64, 64)) s = Softmax<axis=-1>(m) y = MatMul(s, W(64, 64))",
+    ],
+    ids=["activation", "gate", "residuals", "softmax"],
+)
+@pytest.mark.parametrize("inputs", ["float[N,M,64] x", "float[N,64] x"])
+def test_dense_layers_become_convolutions(inputs, body, opset):
+    counts = rewritten("dense_as_convolution", build(inputs, body, opset)).op_counts()
+    assert (counts["Conv"], counts["MatMul"] + counts["Gemm"]) == (body.count("MatMul"), 0)
+
+
+@table(
+    case(
+        "transposed weights and one bias for all",
+        "float[N,64] x",
+        "y = Gemm<transB=1>(x, W(70, 64), W(1))",
+        "Shape Gather Equal Where Concat Reshape Transpose Unsqueeze Conv Transpose Reshape",
+    ),
+    case("a scaled product", "float[N,64] x", "y = Gemm<alpha=2.0>(x, W(64, 64))", None),
+    case("transposed rows", "float[64,N] x", "y = Gemm<transA=1>(x, W(64, 64))", None),
+    case("too narrow to block", "float[N,8] x", "y = Gemm(x, W(8, 64))", None),
+)
+def test_dense_as_convolution(inputs, body, after, opset):
+    check("dense_as_convolution", inputs, body, after, opset)
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -66,25 +66,36 @@ class SpeedUp:
 
 
 def time_sessions(
-    sessions: Sequence[Any], feeds: Sequence[Feeds], seconds: float, clock: Clock = "wall"
+    sessions: Sequence[Any],
+    feeds: Sequence[Feeds],
+    seconds: float,
+    clock: Clock = "wall",
+    *,
+    warm: bool = False,
 ) -> list[list[float]]:
     """One batch: the seconds that each `InferenceSession` takes on its feeds, round by round.
 
     A round runs the sessions in random order, and at least one round is made. The cpu clock
-    counts the calling thread alone, so it suits only sessions of one thread.
+    counts the calling thread alone, so it suits only sessions of one thread. `warm` says that the
+    sessions have run on these feeds before, so that their first runs count too.
     """
     now = CLOCKS[clock]
+
+    def timed(session: Any, arrays: dict[str, Any]) -> float:
+        start = now()
+        session.run(None, arrays)
+        return max(now() - start, _TICK)
+
     samples: list[list[float]] = [[] for _ in sessions]
     entries = list(zip(sessions, map(as_arrays, feeds), samples, strict=True))
     order, deadline = random.Random(), time.monotonic() + seconds
     while not samples[0] or time.monotonic() < deadline:
         order.shuffle(entries)
         for session, arrays, times in entries:
-            if not times or times[-1] < _LONG_RUN_SECONDS:
-                session.run(None, arrays)  # The other models have pushed it out of the caches.
-            start = now()
-            session.run(None, arrays)
-            times.append(max(now() - start, _TICK))
+            first = timed(session, arrays)
+            # A short run counts only after one that refills the caches, which the others emptied.
+            counts = first >= _LONG_RUN_SECONDS and (warm or times)
+            times.append(first if counts else timed(session, arrays))
     return samples
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxpass import Context, Model, Pass, RulePass
+from onnxpass import Context, Model, Pass, Rule, RulePass
 from onnxpass_passes.cleanup import (
     algebra,
     broadcasts,
@@ -35,14 +35,19 @@ _STATELESS_RULES = tuple(
 class Simplify(Pass):
     """Fold constants, and remove dead, repeated and needless nodes and shape arithmetic."""
 
-    def run(self, model: Model, context: Context) -> None:
-        rules = [
+    @property
+    def rules(self) -> list[Rule]:
+        """Made anew for each run, because some of them remember the nodes that they saw."""
+        return [
             *no_ops.RULES,
             *folding_rules(),
             common_subexpression_rule(),
             shapes.equal_shape_value_rule(),
             *_STATELESS_RULES,
         ]
+
+    def run(self, model: Model, context: Context) -> None:
+        rules = self.rules
         context.run(EliminateDeadNodes())
         # Most arithmetic on shapes goes with the Reshape that it serves, and need not be tidied.
         is_busy = context.apply([r for r in rules if r not in shapes.RULES], once=True)

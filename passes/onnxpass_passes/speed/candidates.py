@@ -30,6 +30,7 @@ CANDIDATES: tuple[Group, ...] = tuple(
         transformer.FuseMultiHeadAttention(),
         transformer.FlattenTokens(),
         transformer.MergeProjections(),
+        transformer.DenseAsConvolution(),
     )
 )
 """These stay only if they win."""

@@ -6,7 +6,7 @@ import operator
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from onnxpass import (
     Feeds,
@@ -90,7 +90,9 @@ class Referee:
         before: list[list[float]] = []
         after: list[list[float]] = []
         while True:
-            times = time_sessions(sessions, [feeds] * 2, _BATCH_SECONDS, "cpu" if alone else "wall")
+            clock: Literal["cpu", "wall"] = "cpu" if alone else "wall"
+            # A session's second run still allocates, so the first batch starts with a warm-up.
+            times = time_sessions(sessions, [feeds] * 2, _BATCH_SECONDS, clock, warm=bool(before))
             before.append(times[0])
             after.append(times[1])
             if len(before) >= _FEWEST_BATCHES:
