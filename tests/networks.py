@@ -13,18 +13,18 @@ def weights(seed=0):
     return lambda *shape: (rng.standard_normal(shape) / np.sqrt(shape[0])).astype(np.float32)
 
 
-def attention(groups=HEADS, guard=False, axis=-1, opset=23):
+def attention(groups=HEADS, guard=False, axis=-1, opset=23, length="S"):
     model = Model(opset)
     b = Builder(model)
-    query = b.input("q", "float32", ["B", HEADS, "S", 8])
-    keys, values = (b.input(name, "float32", ["B", groups, "S", 8]) for name in "kv")
+    query = b.input("q", "float32", ["B", HEADS, length, 8])
+    keys, values = (b.input(name, "float32", ["B", groups, length, 8]) for name in "kv")
     if groups < HEADS:
         spread = (
             b.Expand(b.Unsqueeze(x, [2]), [1, 1, HEADS // groups, 1, 1]) for x in (keys, values)
         )
         keys, values = (b.Reshape(x, b.Shape(query), allowzero=1) for x in spread)
     scores = b.MatMul(b.Mul(query, 0.35), b.Transpose(keys, perm=[0, 1, 3, 2]))
-    shares = b.Softmax(b.Add(scores, b.input("bias", "float32", ["B", 1, 1, "S"])), axis=axis)
+    shares = b.Softmax(b.Add(scores, b.input("bias", "float32", ["B", 1, 1, length])), axis=axis)
     b.output(b.MatMul(b.Where(b.IsNaN(shares), 0.0, shares) if guard else shares, values), "y")
     return model
 

@@ -106,6 +106,18 @@ NORM = "BatchNormalization(%s, W(4), W(4), W(4), P(4))"
         "AveragePool",
     ),
     case(
+        "pad before a mean whose window overhangs",
+        "float[N,4,1,6] x",
+        "p = Pad(x, [0, 0, 0, 0, 0, 0, 1, 0]) y = AveragePool<kernel_shape=[3,3], strides=[2,2]>(p)",
+        None,
+    ),
+    case(
+        "pad before the mean of an image that may be empty",
+        "float[N,4,M,6] x",
+        "p = Pad(x, [0, 0, 1, 1, 0, 0, 1, 1]) y = AveragePool<kernel_shape=[2,2]>(p)",
+        None,
+    ),
+    case(
         "pad before a maximum",
         IMAGE,
         "p = Pad(x, [0, 0, 1, 1, 0, 0, 1, 1]) y = MaxPool<kernel_shape=[3,3]>(p)",
@@ -219,6 +231,10 @@ def test_attention_treats_a_row_that_is_all_masked_as_softmax_does(options, hidd
         Tolerance(1e-2).compare(original.run(feeds)["y"], Runner(model).run(feeds)["y"]).problem
         is None
     )
+
+
+def test_attention_on_no_tokens_is_not_fused():
+    assert_unchanged("fuse_attention", attention(length=0))
 
 
 def test_a_softmax_over_the_queries_is_no_attention():

@@ -80,7 +80,9 @@ class Attention:
         shapes = [value.shape or () for value in (self.query, self.keys, self.values)]
         if any(len(shape) != 4 for shape in shapes) or len({shape[:2] for shape in shapes}) > 1:
             return False
-        if not all(isinstance(size, int) and size for size in (*shapes[0][1::2], shapes[2][3])):
+        if not all(isinstance(size, int) for size in (*shapes[0][1::2], shapes[2][3])):
+            return False
+        if any(0 in shape for shape in shapes):
             return False
         mask = self.mask.shape if self.mask else ()
         return mask is not None and broadcast(scores.shape or (), mask) == scores.shape

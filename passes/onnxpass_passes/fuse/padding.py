@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxpass import Builder, Node, Value, op, rule, variables
+from onnxpass import Builder, Node, Value, dims, op, rule, variables
 from onnxpass_passes.ops import axes_of
 
 (x,) = variables("x")
@@ -27,8 +27,21 @@ def fuse_pad(b: Builder, root: Node, pad: Node, x: Value) -> Value | None:
             return None
         if any(p >= k for p, k in zip(settings["pads"], root.get("kernel_shape") * 2, strict=True)):
             return None
+        if not _window_fits(root, x, settings["pads"]):
+            return None
         settings["count_include_pad"] = 1
     return b.like(root, x, *root.inputs[1:], **settings).output
+
+
+def _window_fits(pool: Node, x: Value, pads: list[int]) -> bool:
+    """onnxruntime pools no empty image, and divides otherwise where a window overhangs the pads."""
+    kernel, sizes = pool.get("kernel_shape"), (x.shape or ())[2:]
+    steps = pool.get("dilations") or [1] * len(kernel)
+    needed = [
+        max(1, (taps - 1) * step + 1 - sum(pads[axis :: len(kernel)]))
+        for axis, (taps, step) in enumerate(zip(kernel, steps, strict=True))
+    ]
+    return len(sizes) == len(needed) and all(map(dims.known_le, needed, sizes))
 
 
 def _added_zeros(pad: Node) -> list[int] | None:
