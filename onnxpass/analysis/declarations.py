@@ -54,6 +54,30 @@ def refresh_outputs(module: Module, leave: Collection[str] = ()) -> None:
     )
 
 
+def with_sliced_dims_named(value: Value, prefix: str) -> onnx.TypeProto | None:
+    """The stated type of `value`, with a name of its own for each dynamic dim that a Slice cuts.
+
+    At opset 10, onnx takes such a dim to keep the input's name unless the model states another.
+    onnxruntime then shares a buffer between tensors of different sizes, and fails.
+    """
+    node = value.producer
+    if node is None or not node.is_op("Slice") or value.is_output or not value.dtype:
+        return value.declared
+    before, after = node.operands[0].shape or (), value.shape or ()
+    pairs = enumerate(zip(before, after, strict=False))
+    cut = [axis for axis, (old, new) in pairs if old != new and not isinstance(old, int)]
+    if not cut:
+        return value.declared
+    stated = _restated(value.declared, value.type)
+    if stated is None or not stated.tensor_type.HasField("shape"):
+        stated = TensorType(value.dtype, after).to_proto()
+    for axis in cut:
+        entry = stated.tensor_type.shape.dim[axis]
+        if not entry.WhichOneof("value"):
+            entry.dim_param = f"{prefix}.shape[{axis}]"
+    return stated
+
+
 def _is_stale(stated: Type | None, inferred: Type | None) -> bool:
     """Whether `stated` is disproven, or fixes a size that follows one of the model's dims."""
     if types_conflict(stated, inferred):

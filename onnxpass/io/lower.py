@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 
+from onnxpass.analysis.declarations import with_sliced_dims_named
 from onnxpass.errors import InvalidModelError, UsageError
 from onnxpass.io.names import Names
 from onnxpass.ir.attributes import attribute_to_proto
@@ -63,8 +64,7 @@ def lower(module: Module) -> Skeleton:
 class _Lowerer:
     def __init__(self, module: Module) -> None:
         self._module = module
-        # A file may reuse an outer name in a body. That stays safe only while nothing moves.
-        self._may_shadow = module.journal.position == module.origin
+        self._is_unchanged = module.journal.position == module.origin
         proto = onnx.ModelProto(ir_version=module.ir_version)
         self.skeleton = Skeleton(proto)
         self._names = self.skeleton.names
@@ -120,7 +120,8 @@ class _Lowerer:
     ) -> list[str]:
         """Write the constants and nodes of a graph, and return the names of its outputs."""
         values, nodes = graph.values(), graph.nodes
-        names = Names((value.name for value in values), None if self._may_shadow else outer)
+        # A file may reuse an outer name in a body. That stays safe only while nothing moves.
+        names = Names((value.name for value in values), None if self._is_unchanged else outer)
         output_names, copies = self._name_interface(graph, outputs, names)
         for value in values:
             if value not in self._names:
@@ -150,13 +151,13 @@ class _Lowerer:
         public = {value.name: value for value in graph.inputs}
         for output in outputs:
             value = output.value
-            if public.get(output.name) is value and (is_main or self._may_shadow):
+            if public.get(output.name) is value and (is_main or self._is_unchanged):
                 output_names.append(output.name)
                 continue
             name = take(output.name)
             output_names.append(name)
             public[name] = value
-            is_own = value.graph is graph and (is_main or self._may_shadow or value.producer)
+            is_own = value.graph is graph and (is_main or self._is_unchanged or value.producer)
             if is_own and value not in self._names:
                 self._names[value] = name
             else:
@@ -222,14 +223,17 @@ class _Lowerer:
         return proto
 
     def _annotations(self, proto: Any, graph: Graph, listed: set[Value]) -> None:
+        has_misread_slices = graph.opsets.get("") == 10 and not self._is_unchanged
         for value in graph.values():
-            noted = value.declared is not None or value.doc_string or value.metadata
-            if noted and value not in listed:
-                stated = value.declared if value.constant is None else _stored_type(value)
-                _write_info(proto.value_info.add(), self._names[value], stated, value)
+            stated, name = value.declared, self._names[value]
+            if has_misread_slices:
+                stated = with_sliced_dims_named(value, name)
+            if (stated is not None or value.doc_string or value.metadata) and value not in listed:
+                stated = stated if value.constant is None else _stored_type(value)
+                _write_info(proto.value_info.add(), name, stated, value)
 
     def _output_type(self, output: Output, graph: Graph) -> onnx.TypeProto | None:
-        if output.declared is not None or self._may_shadow:
+        if output.declared is not None or self._is_unchanged:
             return output.declared
         inferred = output.value.type
         if isinstance(inferred, TensorType):

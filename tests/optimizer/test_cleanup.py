@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 import onnxpass
@@ -376,3 +377,13 @@ def test_infer_shapes_replaces_what_is_stale():
     onnxpass.run(model, "infer_shapes")
     assert model.value("a").declared.tensor_type.shape.dim[0].dim_param == "N"
     assert str(model.graph.outputs[0].type) == "float32[N, 4]"
+
+
+def test_at_opset_10_the_runtime_is_told_that_a_slice_changes_a_dynamic_dim():
+    body = "s = Shape(x) same = Reshape(x, s) part = Slice(same, [1], [3], [0]) y = Neg(part)"
+    model = build("float[N,3] x", body, opset=10)
+    onnxpass.run(model, "optimize")
+    [part] = onnx.shape_inference.infer_shapes(model.to_proto()).graph.value_info
+    rows, columns = part.type.tensor_type.shape.dim
+    assert rows.dim_param not in ("", "N")
+    assert columns.dim_value == 3
