@@ -170,7 +170,7 @@ def _slice(site: Site) -> Facts:
         )
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         axis = axis_of(axis, len(shape))
-        others = dims.product(source.shape[:axis] + source.shape[axis + 1 :])
+        others = dims.as_size(dims.product(source.shape[:axis] + source.shape[axis + 1 :]))
         # Exporters write "to the end" as any large number, such as 10**9.
         if step > 0 and isinstance(end, int) and end * dims.bounds(others)[0] >= _MAX_TENSOR_SIZE:
             end = dims.MAX_SIZE

@@ -387,3 +387,13 @@ def test_at_opset_10_the_runtime_is_told_that_a_slice_changes_a_dynamic_dim():
     rows, columns = part.type.tensor_type.shape.dim
     assert rows.dim_param not in ("", "N")
     assert columns.dim_value == 3
+
+
+def test_a_slice_that_ends_far_before_the_front_is_empty():
+    body = """
+        back = Slice(x, [-2], [-9223372036854775807], [1], [-1])
+        none = Slice(back, [2], [-9223372036854775807], [2]) s = Shape(none) y = Gather(s, #2)
+    """
+    model = build("float[N,M,4] x", body)
+    onnxpass.run(model, "optimize", verify=False)
+    assert onnxpass.Runner(model).run({"x": np.ones((2, 3, 4), "f")})["y"] == 0
