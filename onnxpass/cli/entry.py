@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -47,6 +49,10 @@ Exit status: 0 done; 1 refused, failed verification or different; 2 wrong usage 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
+    if argv is None:
+        # The process ends with the command, and each scan of a large graph takes seconds.
+        gc.disable()
+        atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:

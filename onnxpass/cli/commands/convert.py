@@ -6,6 +6,7 @@ This needs the extra: pip install 'onnxpass[keras]'. Keras's safe mode stays on.
 from __future__ import annotations
 
 import argparse
+import gc
 
 from onnxpass.cli.output import add_json_flag, emit
 from onnxpass.cli.running import add_feeds_flag
@@ -26,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     """Run the command."""
+    gc.enable()  # An export leaves much garbage behind.
     model, result = from_keras(args.model, feeds=args.feeds, verify=not args.no_verify)
     save(model, args.out, external_data=args.external_data)
     emit(args, result.to_json(), render_result(result))
