@@ -34,7 +34,7 @@ def test_the_page_on_writing_a_pass_is_a_plugin_whose_checks_hold(tmp_path):
     assert list(registry) == ["fuse_subtraction", "negate_outputs", "square_by_product"]
 
 
-@pytest.mark.parametrize("page", ["docs/pipelines.md", "docs/inspecting.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/pipelines.md", "docs/inspecting.md"])
 def test_examples_end_verified(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnxpass.save(cnn(), "cnn.onnx")
