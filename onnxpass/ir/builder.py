@@ -238,7 +238,10 @@ def _literal(data: Any, allowed: frozenset[DType] | None, role: str) -> Tensor:
         raise UsageError(f"{data!r} cannot be {role}") from error
     choices = [dtype for dtype in preferred if not allowed or dtype in allowed]
     dtype = choices[0] if choices else min(allowed or preferred)
-    if (dtype is DType.STRING) == (array.dtype.kind == "U"):
+    is_text = array.dtype.kind == "U"
+    if is_text and dtype is DType.STRING:
+        return Tensor(data)
+    if not is_text and dtype is not DType.STRING:
         with np.errstate(all="ignore"):
             converted = array.astype(dtype.numpy)
         if dtype.is_float or np.array_equal(converted, array):

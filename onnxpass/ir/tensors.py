@@ -14,7 +14,7 @@ import onnx
 from numpy.typing import ArrayLike, NDArray
 from onnx import numpy_helper
 
-from onnxpass.errors import FileError, one_line
+from onnxpass.errors import FileError, UsageError, one_line
 from onnxpass.ir.spill import spill
 from onnxpass.ir.types import DType, TensorType
 
@@ -54,6 +54,8 @@ class Tensor:
             self.dtype, self.shape = DType(data.data_type), tuple(data.dims)
             return
         array = np.array(data, order="C")
+        if array.dtype.kind in "OUS" and not _is_all_text(data):
+            raise UsageError(f"a tensor holds only numbers or only text, unlike {data!r:.60}")
         if array.dtype.kind in "US":
             array = array.astype(str).astype(object)
         array.flags.writeable = False
@@ -148,6 +150,10 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"Tensor({self.type})"
+
+
+def _is_all_text(data: ArrayLike) -> bool:
+    return all(isinstance(item, str | bytes) for item in np.asarray(data, object).flat)
 
 
 def _decode(proto: onnx.TensorProto) -> Array:

@@ -135,3 +135,14 @@ def test_the_builder_names_a_mistake(build, message):
 def test_an_unknown_tensor_gets_near_matches():
     with pytest.raises(UsageError, match=r"no tensor 'logit'\. Did you mean 'logits'"):
         parse_model("g (float[1] x) => (float[1] logits) { logits = Neg(x) }").value("logit")
+
+
+@pytest.mark.parametrize("data", [[0, "a"], np.array([None]), np.array([2**64])])
+def test_a_constant_of_mixed_or_odd_items_is_refused(data):
+    with pytest.raises(UsageError, match="only numbers or only text"):
+        Builder(Model()).constant(data)
+
+
+def test_a_constant_of_text_keeps_it():
+    value = Builder(Model()).constant([["0", "größe"]])
+    assert value.array.tolist() == [["0", "größe"]]

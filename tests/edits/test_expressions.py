@@ -79,6 +79,7 @@ def test_ops_and_helpers(text, expected, opset):
         ("9 ** 9 ** 9", "not a number"),
         ("-" * 500 + "x", "at most 100 deep"),
         ("x[0, 0, 0]", "too many"),
+        ("[0, 'a']", "only numbers or only text"),
         ("Relu(x, alpha=1)", "no attribute 'alpha'"),
     ],
     ids=lambda text: text[:20],
