@@ -53,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The process ends with the command, and each scan of a large graph takes seconds.
         gc.disable()
         atexit.register(gc.freeze)
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:

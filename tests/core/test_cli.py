@@ -164,6 +164,11 @@ def python(*words, **environment):
     return done.stdout + done.stderr
 
 
+def test_a_name_that_the_terminal_cannot_show_is_escaped(capsys):
+    cli(capsys, "rename m.onnx -o o.onnx --names y=输出")
+    assert r"\u8f93\u51fa" in python("-m", "onnxpass", "info", "o.onnx", PYTHONIOENCODING="ascii")
+
+
 def test_help_imports_neither_onnx_nor_a_pass():
     code = "import sys, onnxpass.cli; onnxpass.cli.main(['--help']); print(*sys.modules)"
     words = python("-c", code).split()
