@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import warnings
 from pathlib import Path
 
@@ -51,23 +52,28 @@ def file_format(path: Path) -> str:
 def read_proto(path: Path) -> onnx.ModelProto:
     """Parse a model file, and leave its external data unread."""
     try:
-        if path.is_file() and path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
-            with path.open("rb") as file:
+        with path.open("rb") as file:
+            size = path.stat().st_size if path.is_file() else 0
+            if size > onnx.checker.MAXIMUM_PROTOBUF:
                 cause = recognize(file.read(4096)) or "is over 2 GB, which no ONNX file can be."
-            raise FileError(f"{path} {cause}")
-        data = path.read_bytes()
+                raise FileError(f"{path} {cause}")
+            # Mapping saves a copy of the whole file. A pipe or an empty file cannot be mapped.
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if size else file.read()
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from error
     return parse_proto(data, str(path), file_format(path))
 
 
-def parse_proto(data: bytes, subject: str, form: str = "protobuf") -> onnx.ModelProto:
+def parse_proto(data: bytes | mmap.mmap, subject: str, form: str = "protobuf") -> onnx.ModelProto:
     """Parse a model. `subject` names it in an error."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The onnxtxt format is experimental")
-            content = data if form == "protobuf" else data.decode("utf-8-sig")
-            proto = onnx.load_model_from_string(content, form)
+            if form == "protobuf":
+                with memoryview(data) as view:
+                    proto = onnx.ModelProto.FromString(view)  # type: ignore[arg-type]
+            else:
+                proto = onnx.load_model_from_string(str(data, "utf-8-sig"), form)
     except _PARSE_ERRORS as error:
         detail = (
             error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error

@@ -315,3 +315,14 @@ def test_computed_weights_past_the_budget_leave_memory_and_keep_their_values(tmp
     onnxpass.save(model, tmp_path / "m.onnx")
     (y,) = ort.InferenceSession(tmp_path / "m.onnx").run(None, {"x": np.zeros(1, np.float32)})
     assert np.array_equal(y, weights.sum(axis=0))
+
+
+def test_a_loaded_model_outlives_changes_to_its_file(tmp_path):
+    path, weights = tmp_path / "own.onnx", np.arange(100_000, dtype=np.float32)
+    model = onnxpass.Model()
+    b = onnxpass.Builder(model)
+    b.output(b.Add(b.input("x", "float32", [1]), b.constant(weights, name="w")), "y")
+    onnxpass.save(model, path)
+    loaded = onnxpass.load(path)
+    path.write_bytes(b"")
+    np.testing.assert_array_equal(loaded.value("w").array, weights)
