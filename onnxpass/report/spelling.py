@@ -37,11 +37,6 @@ def op_name(node: Node) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
-def node_label(node: Node) -> str:
-    """What users call a node: its name, or else its first result's."""
-    return node.name or next((value.name for value in node.results), "")
-
-
 def type_text(kind: Type | None) -> str:
     """A type as a declaration spells it."""
     if kind is None:
