@@ -22,9 +22,12 @@ from onnxpass.errors import (
     VerificationError,
     did_you_mean,
 )
+from onnxpass.inspection.difference import Diff, diff
+from onnxpass.inspection.faults import Fault, check
+from onnxpass.inspection.overview import Info, info
 from onnxpass.ir.builder import Builder
 from onnxpass.ir.graph import Graph, Node, Output, Use, Value, remove_if_unused
-from onnxpass.ir.module import Function
+from onnxpass.ir.module import Checkpoint, Function
 from onnxpass.ir.tensors import Array, Tensor
 from onnxpass.ir.types import DType, OtherType, Shape, TensorType, Type, types_conflict
 from onnxpass.keras_import import from_keras
@@ -34,10 +37,7 @@ from onnxpass.pipeline.passes import Edit, Pass, Repeat, RulePass
 from onnxpass.pipeline.registry import Registry, registry
 from onnxpass.pipeline.result import Hooks, Result, Step
 from onnxpass.pipeline.text import parse_pipeline
-from onnxpass.report.difference import Diff, diff
-from onnxpass.report.faults import Fault, check
 from onnxpass.report.listing import to_text
-from onnxpass.report.overview import Info, info
 from onnxpass.report.page import Report
 from onnxpass.report.viewer import view
 from onnxpass.rewrite.driver import Rewrite
@@ -54,6 +54,7 @@ __all__ = [
     "Benchmark",
     "Builder",
     "Case",
+    "Checkpoint",
     "Context",
     "Contract",
     "DType",

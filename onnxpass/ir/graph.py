@@ -185,6 +185,11 @@ class Node(_Member):
         return list(filter(None, _by_slot(self.graph.topology.sources(self), self.input_count)))
 
     @property
+    def dependencies(self) -> list[Value]:
+        """The operands, and the values of outer scopes that the node's bodies read."""
+        return order.dependencies(self)
+
+    @property
     def results(self) -> list[Value]:
         """The outputs that are not omitted."""
         # Results are linked once, in order. A return node has none, and leads to its graph.

@@ -55,6 +55,29 @@ class Function:
         return self.domain, self.name, self.overload
 
 
+@dataclass(frozen=True)
+class Checkpoint:
+    """A state of a model that it can be compared with, or taken back to."""
+
+    _journal: Journal
+    _position: int
+
+    @property
+    def changed(self) -> bool:
+        """Whether the model has changed since."""
+        return self._journal.position != self._position
+
+    @property
+    def touched_nodes(self) -> list[Node]:
+        """The nodes that were added or changed since, and that are still in the model."""
+        subjects = dict.fromkeys(self._journal.subjects_since(self._position))
+        return [item for item in subjects if isinstance(item, Node) and item.alive]
+
+    def rollback(self) -> None:
+        """Undo every change since. Later checkpoints are void afterwards."""
+        self._journal.rollback(self._position)
+
+
 class Module(Recorded):
     """The state of a model. Assigning a field is a change that the journal can undo."""
 
@@ -95,6 +118,10 @@ class Module(Recorded):
     def roots(self) -> list[Graph]:
         """The main graph and each function's."""
         return [self.graph, *(function.graph for function in self.functions.values())]
+
+    def checkpoint(self) -> Checkpoint:
+        """The model's present state. It costs nothing, since no graph is copied."""
+        return Checkpoint(self._journal, self._journal.position)
 
     def walk(self) -> Iterator[Node]:
         """Every node: the main graph's, the bodies' and the functions'."""

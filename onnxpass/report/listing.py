@@ -7,13 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from onnxpass.errors import UsageError, did_you_mean, printable
-from onnxpass.ir import order
-from onnxpass.ir.graph import Graph, Node, Value
-from onnxpass.ir.module import Function
-from onnxpass.ir.types import Type
-from onnxpass.model import Model, Source
-from onnxpass.report.opening import open_model
-from onnxpass.report.spelling import (
+from onnxpass.inspection.formatting import (
     attribute_text,
     attributes_text,
     data_text,
@@ -23,6 +17,12 @@ from onnxpass.report.spelling import (
     stored_type,
     type_text,
 )
+from onnxpass.inspection.loading import open_model
+from onnxpass.ir import order
+from onnxpass.ir.graph import Graph, Node, Value
+from onnxpass.ir.module import Function
+from onnxpass.ir.types import Type
+from onnxpass.model import Model, Source
 
 _INDENT = "  "
 

@@ -8,9 +8,9 @@ import webbrowser
 from pathlib import Path
 
 from onnxpass.errors import UsageError, one_line
+from onnxpass.inspection.loading import open_model
 from onnxpass.io.lower import MAX_PROTO_BYTES, lower
 from onnxpass.model import Model, Source
-from onnxpass.report.opening import open_model
 
 _LOOPBACK = "127.0.0.1"
 

@@ -8,7 +8,7 @@ from typing import Literal
 from onnxpass import Context, Model, Pass
 from onnxpass_passes.cleanup import InlineFunctions, Simplify
 from onnxpass_passes.fuse import Fuse
-from onnxpass_passes.interop import ConvertOpset
+from onnxpass_passes.legalize import ConvertOpset
 from onnxpass_passes.speed import Tune
 
 _MAX_ROUNDS = 50

@@ -5,7 +5,7 @@ import pytest
 import onnxpass
 from onnxpass import PassError, UsageError
 from onnxpass.testing import assert_rewrites, parse_model
-from onnxpass_passes.interop import foreign
+from onnxpass_passes.cleanup import onnxoptimizer as foreign
 from protos import parse
 from rule_cases import build
 

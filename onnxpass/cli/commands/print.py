@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 from onnxpass.cli.output import add_json_flag, emit
+from onnxpass.inspection.loading import open_model
 from onnxpass.report.listing import node_json, select_nodes, to_text
-from onnxpass.report.opening import open_model
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

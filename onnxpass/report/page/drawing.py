@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from onnxpass.inspection.formatting import data_text
 from onnxpass.ir import order
 from onnxpass.ir.graph import Node, Value
-from onnxpass.report.spelling import data_text
 from onnxpass.report.terminal import shortened
 from onnxpass.rewrite.driver import Rewrite
 

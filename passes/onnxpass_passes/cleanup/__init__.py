@@ -8,6 +8,7 @@ from onnxpass_passes.cleanup.duplicates import (
 )
 from onnxpass_passes.cleanup.folding import FoldConstants
 from onnxpass_passes.cleanup.functions import InlineFunctions
+from onnxpass_passes.cleanup.onnxoptimizer import Onnxoptimizer
 from onnxpass_passes.cleanup.simplify import EliminateNoOps, Simplify
 
 __all__ = [
@@ -18,5 +19,6 @@ __all__ = [
     "InferShapes",
     "InlineFunctions",
     "MergeEqualInitializers",
+    "Onnxoptimizer",
     "Simplify",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 
 from onnxpass import Builder, Node, Shape, Tensor, Value, op, rule
-from onnxpass_passes.ops import broadcast, data_slots, depth, is_elementwise
+from onnxpass_passes.common.values import broadcast, data_slots, depth, is_elementwise
 
 _MAX_READERS = 256
 _MAX_SHRUNK = 16

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from onnxpass import Builder, DType, Node, Value, op, rule, variables
+from onnxpass_passes.common.promotion import MANTISSA_BITS, holds_exactly
 
 x, other = variables("x other")
-
-# The bits of an integer that each float type holds exactly.
-_MANTISSA = {DType.FLOAT16: 11, DType.BFLOAT16: 8, DType.FLOAT32: 24, DType.FLOAT64: 53}
 
 
 @rule(op("Cast", "CastLike")(x, ...))
@@ -32,21 +30,9 @@ def merge_casts(b: Builder, root: Node, x: Value, other: Value) -> Value | None:
         return x
     # Out of range, an integer wraps and a float does not, and text shows which it was.
     is_alike = source.is_float == middle.is_float or source is DType.BOOL
-    is_plain = target in _MANTISSA or (is_alike and (target.is_integer or target is DType.BOOL))
+    is_plain = target in MANTISSA_BITS or (is_alike and (target.is_integer or target is DType.BOOL))
     is_private = other.user_count == 1
     return b.Cast(x, to=target) if is_plain and is_private and target.bits >= 8 else None
-
-
-def holds_exactly(wide: DType, narrow: DType) -> bool:
-    """Whether every value of `narrow` is one of `wide`."""
-    if not (wide in _MANTISSA or wide.is_integer) or wide.bits < 8:
-        return False
-    if narrow is DType.BOOL:
-        return True
-    if narrow.is_integer and narrow.bits >= 8:
-        loses_sign = narrow.name.startswith("INT") and wide.name.startswith("UINT")
-        return narrow.bits <= _MANTISSA.get(wide, wide.bits - 1) and not loses_sign
-    return narrow in _MANTISSA and wide in _MANTISSA and wide.bits > narrow.bits
 
 
 RULES = (remove_same_type_cast, cast_to_known_type, merge_casts)

@@ -21,7 +21,7 @@ from onnxpass import (
     remove_if_unused,
     rule,
 )
-from onnxpass_passes.cleanup.keys import operation_key
+from onnxpass_passes.common.keys import operation_key
 
 SMALL_BYTES = 1024
 """Constants up to this size are compared by their data even before they are merged."""

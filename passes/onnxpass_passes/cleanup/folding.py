@@ -23,8 +23,8 @@ from onnxpass import (
     rule,
 )
 from onnxpass_passes.cleanup.branches import inline_known_branch
-from onnxpass_passes.cleanup.evaluation import Evaluator, reads, static_bytes
 from onnxpass_passes.cleanup.no_ops import remove_identity
+from onnxpass_passes.common.evaluation import Evaluator, static_bytes
 
 MAX_GROWTH = 1024
 _MAX_GROUP = 64
@@ -97,7 +97,7 @@ class _Folder:
         order: dict[Node, None] = {}
         stack = [root]
         while stack:
-            needed = [value.producer for value in reads(stack[-1]) if value.constant is None]
+            needed = [value.producer for value in stack[-1].dependencies if value.constant is None]
             if not self._deferred.issuperset(needed) or len(order) + len(stack) > _MAX_GROUP:
                 return None
             if missing := next((node for node in needed if node not in order), None):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxpass import Builder, DType, Node, Value, constants, op, rule, variables
-from onnxpass_passes.ops import has_shape_of, uniform_value
+from onnxpass_passes.common.values import has_shape_of, uniform_value
 
 x, other, condition = variables("x other condition")
 (c,) = constants("c")

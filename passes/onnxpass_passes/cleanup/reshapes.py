@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from onnxpass import (
     Builder,
-    Dim,
     Node,
     NotKnown,
     Shape,
@@ -19,12 +16,14 @@ from onnxpass import (
     rule,
     variables,
 )
-from onnxpass_passes.ops import RESHAPES, producer
+from onnxpass_passes.common.reshapes import (
+    ReshapeStep,
+    constant_target,
+    steps_agree,
+)
+from onnxpass_passes.common.values import RESHAPES, producer
 
 x, target = variables("x target")
-
-_Step = tuple[Shape, bool]
-"""The target of a Reshape, and its allowzero."""
 
 
 @rule(op.Reshape(x, target, ...), since_opset=5)
@@ -32,7 +31,7 @@ def make_target_constant(b: Builder, root: Node, x: Value, target: Value) -> Val
     """Replace a computed target by a constant, if that is the same even where sizes are 0."""
     if target.constant is not None or x.shape is None:
         return None
-    constant = _constant_target(x.shape, _steps([root]))
+    constant = constant_target(x.shape, _steps([root]))
     return None if constant is None else b.Reshape(x, list(constant))
 
 
@@ -55,9 +54,9 @@ def merge_reshapes(b: Builder, root: Node) -> Value | None:
     if axes := _unit_axes_between(new, old):
         return b.Squeeze(source, axes=axes)
     steps = _steps([inner, root])
-    if (constant := _constant_target(old, steps)) is not None:
+    if (constant := constant_target(old, steps)) is not None:
         return b.Reshape(source, list(constant))
-    if root.is_op("Reshape") and (_is_explicit(root) or _agree(old, steps, steps[1:])):
+    if root.is_op("Reshape") and (_is_explicit(root) or steps_agree(old, steps, steps[1:])):
         return b.like(root, source, root.operands[1]).output
     return None
 
@@ -92,15 +91,6 @@ def transpose_without_reshaping(
     return b.Transpose(x, perm=moves) if moves else None
 
 
-def reshaped(b: Builder, value: Value, shape: Shape) -> Value | None:
-    """`value` in another shape of as many elements, if constants can say which."""
-    old = value.shape
-    if old is None or old == shape:
-        return None if old is None else value
-    constant = _constant_target(old, ((shape, True),))
-    return None if constant is None else b.Reshape(value, list(constant))
-
-
 def _keeps_order(node: Node) -> bool:
     if not node.is_op("Transpose"):
         return True
@@ -115,7 +105,7 @@ def _is_explicit(reshape: Node) -> bool:
     return entries is not None and all(dims.known_different(entry, 0) for entry in entries)
 
 
-def _steps(nodes: Sequence[Node]) -> tuple[_Step, ...]:
+def _steps(nodes: Sequence[Node]) -> tuple[ReshapeStep, ...]:
     """Each node as a Reshape, or nothing if one is not understood."""
     steps = []
     for node in nodes:
@@ -125,47 +115,6 @@ def _steps(nodes: Sequence[Node]) -> tuple[_Step, ...]:
             return ()
         steps.append((entries, not is_reshape or bool(node.get("allowzero"))))
     return tuple(steps)
-
-
-@functools.lru_cache(maxsize=4096)
-def _constant_target(old: Shape, steps: tuple[_Step, ...]) -> Shape | None:
-    """A target of numbers that takes `old` where `steps` do."""
-    cases = dims.emptiness_cases([*old, *(dim for entries, _ in steps for dim in entries)])
-    try:
-        usual = cases and steps and _outcome(old, steps, cases[0])
-    except NotKnown:
-        return None
-    if not cases or not usual:
-        return None
-    candidates = _candidates(cases[0](old), usual)
-    return next((c for c in candidates if _agree(old, steps, ((c, False),))), None)
-
-
-def _candidates(old: Shape, new: Sequence[Dim]) -> Iterator[Shape]:
-    choices = [
-        [dim] if isinstance(dim, int) else [0, -1] if old[axis : axis + 1] == (dim,) else [-1]
-        for axis, dim in enumerate(new)
-    ]
-    return (c for c in itertools.islice(itertools.product(*choices), 16) if c.count(-1) <= 1)
-
-
-def _agree(old: Shape, steps: tuple[_Step, ...], others: tuple[_Step, ...]) -> bool:
-    """Whether `others` give what `steps` give, wherever those do not fail."""
-    cases = dims.emptiness_cases([*old, *(dim for entries, _ in steps for dim in entries)])
-    try:
-        return bool(steps and cases) and all(
-            _outcome(old, steps, case) in (None, _outcome(old, others, case))
-            for case in cases or ()
-        )
-    except NotKnown:
-        return False
-
-
-def _outcome(old: Shape, steps: tuple[_Step, ...], case: dims.Emptiness) -> Shape | None:
-    shape: Shape | None = case(old)
-    for entries, allowzero in steps:
-        shape = None if shape is None else reshape_outcome(shape, case(entries), allowzero, case)
-    return shape
 
 
 def _unit_axes_between(short: Shape, long: Shape) -> list[int] | None:

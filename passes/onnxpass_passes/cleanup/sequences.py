@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxpass import Builder, Node, Value, op, rule, variables
-from onnxpass_passes.ops import axis_of
+from onnxpass_passes.common.values import axis_of
 
 x, position = variables("x position")
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from onnxpass import Builder, DType, Graph, Node, Rule, TensorType, Value, op, rule, variables
 from onnxpass_passes.cleanup.duplicates import enclosing_scopes
-from onnxpass_passes.ops import depth, producer
+from onnxpass_passes.common.values import depth, producer
 
 x, shape, index = variables("x shape index")
 

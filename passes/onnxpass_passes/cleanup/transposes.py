@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxpass import Builder, Node, Value, op, rule, variables
-from onnxpass_passes.ops import (
+from onnxpass_passes.common.values import (
     REDUCTIONS,
     SOFTMAXES,
     axes_of,

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from onnxpass import Model, Node, PassError, Value, dims
-from onnxpass_passes.lookup import dependents
+from onnxpass_passes.common.lookup import dependents
 
 
 def fault(model: Model, node: Node) -> str | None:

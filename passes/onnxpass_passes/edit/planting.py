@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from onnxpass import Context, Graph, Model, Node, PassError, Value
+from onnxpass_passes.common.lookup import Lookup
+from onnxpass_passes.common.opsets import require_opset
+from onnxpass_passes.common.values import RESHAPES, producer
 from onnxpass_passes.edit.expression import SUBJECT, Expression, Fragment
-from onnxpass_passes.interop.opset import require_opset
-from onnxpass_passes.lookup import Lookup
-from onnxpass_passes.ops import RESHAPES, producer
 
 
 class Planting:

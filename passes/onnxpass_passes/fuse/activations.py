@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from math import isclose, pi, sqrt
+from math import isclose, sqrt
 
 from onnxpass import Builder, DType, Node, Pattern, Value, op, rule, variables
-from onnxpass_passes.fuse.affine import Affine
-from onnxpass_passes.fuse.precision import is_mild_scale, is_mild_shift
+from onnxpass_passes.common.affine import Affine
+from onnxpass_passes.common.gelu import TANH_GELU
+from onnxpass_passes.common.regrouping import is_mild_scale, is_mild_shift
 
 x, y, alpha, beta = variables("x y alpha beta")
 
@@ -47,11 +48,6 @@ def fold_into_hard_sigmoid(
 def fuse_gelu(b: Builder, x: Value) -> Value | None:
     """`x * (1 + Erf(x / sqrt(2))) / 2` is Gelu."""
     return b.Gelu(x) if _has_kernel(x) else None
-
-
-_cubic = 0.044715 * x * x * x | 0.044715 * x**3
-_argument = sqrt(2 / pi) * (x + _cubic) | sqrt(2 / pi) * x * (1 + 0.044715 * x * x)
-TANH_GELU = 0.5 * x * (1 + op.Tanh(_argument))
 
 
 @rule(TANH_GELU, since_opset=20)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxpass import Builder, Node, Value, op, rule, variables
-from onnxpass_passes.fuse.precision import FLOATS
+from onnxpass_passes.common.regrouping import FLOATS
 
 left, right, bias, x = variables("left right bias x")
 swapped = op.Transpose(x, perm=(1, 0))

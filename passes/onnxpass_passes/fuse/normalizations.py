@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxpass import Builder, DType, Node, Pattern, Value, constants, op, rule, variables
-from onnxpass_passes.fuse.precision import scalar
-from onnxpass_passes.ops import axes_of
+from onnxpass_passes.common.regrouping import scalar
+from onnxpass_passes.common.values import axes_of
 
 x, gain, bias = variables("x gain bias")
 (epsilon,) = constants("epsilon")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from onnxpass import Builder, Node, Value, dims, op, rule, variables
-from onnxpass_passes.ops import axes_of
+from onnxpass_passes.common.values import axes_of
 
 (x,) = variables("x")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from onnxpass import Builder, DType, Node, Value, constants, dims, op, rule, variables
-from onnxpass_passes.fuse.precision import scalar
-from onnxpass_passes.ops import REDUCTIONS, RESHAPES, axes_of, depth, is_elementwise
+from onnxpass_passes.common.regrouping import scalar
+from onnxpass_passes.common.values import REDUCTIONS, RESHAPES, axes_of, depth, is_elementwise
 
 (x,) = variables("x")
 (factor,) = constants("factor")

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from onnxpass import Builder, DType, Node, Value, op, rule, variables
-from onnxpass_passes.fuse.affine import Affine, affine_op
+from onnxpass_passes.common.affine import Affine, affine_op
+from onnxpass_passes.common.layers import Layer
+from onnxpass_passes.common.regrouping import is_mild_scale, is_mild_shift, narrowed, peak
 from onnxpass_passes.fuse.idioms import ends_idiom
-from onnxpass_passes.fuse.layers import Layer
-from onnxpass_passes.fuse.precision import is_mild_scale, is_mild_shift, narrowed, peak
 
 # How many nodes may lie between a scaling and the layer that takes it in.
 _REACH = 6

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from onnxpass import Builder, DType, Node, Value, constants, op, rule, variables
-from onnxpass_passes.cleanup.evaluation import Evaluator
-from onnxpass_passes.ops import data_slots, depth, is_elementwise
+from onnxpass_passes.common.evaluation import Evaluator
+from onnxpass_passes.common.values import data_slots, depth, is_elementwise
 
 ids, hot = variables("ids hot")
 table, classes = constants("table classes")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxpass import Builder, DType, Node, RulePass, Value, constants, op, rule, variables
-from onnxpass_passes.fuse.activations import TANH_GELU
-from onnxpass_passes.ops import has_shape_of
+from onnxpass_passes.common.gelu import TANH_GELU
+from onnxpass_passes.common.values import has_shape_of
 from onnxpass_passes.speed.contrib import DOMAIN
 
 x, gate = variables("x gate")

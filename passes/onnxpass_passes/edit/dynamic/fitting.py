@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from onnxpass import Array, Builder, Graph, Node, Value
-from onnxpass_passes.axes import source_axes
+from onnxpass_passes.common.axes import source_axes
+from onnxpass_passes.common.values import RESHAPES
 from onnxpass_passes.edit.dynamic.marks import Mark, NotFollowedError, Size
-from onnxpass_passes.ops import RESHAPES
 
 _MAX_DEPTH = 50
 

@@ -6,10 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from onnxpass import Builder, Dim, Graph, Node, Shape, Value, dims
-from onnxpass_passes.cleanup.evaluation import reads
-from onnxpass_passes.cleanup.slices import slice_ranges
-from onnxpass_passes.edit.dynamic.marks import Mark, NotFollowedError, Size
-from onnxpass_passes.ops import (
+from onnxpass_passes.common.slices import slice_ranges
+from onnxpass_passes.common.values import (
     REDUCTIONS,
     RESHAPES,
     SOFTMAXES,
@@ -18,6 +16,7 @@ from onnxpass_passes.ops import (
     data_slots,
     is_elementwise,
 )
+from onnxpass_passes.edit.dynamic.marks import Mark, NotFollowedError, Size
 
 Marks = tuple[Mark, ...]
 _Places = Mapping[int, Mapping[int, int]]
@@ -52,7 +51,7 @@ class Flow:
         """The nodes that combine places along a length, or pick some."""
         self.obstacles: list[NotFollowedError] = []
         for node in graph.nodes:
-            if any(value in self.marks for value in reads(node)):
+            if any(value in self.marks for value in node.dependencies):
                 try:
                     self._visit(node)
                 except NotFollowedError as error:

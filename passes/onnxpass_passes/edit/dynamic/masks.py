@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from onnxpass import Builder, DType, Node, Use, Value, dims
-from onnxpass_passes.lookup import dependents
-from onnxpass_passes.ops import REDUCTIONS, RESHAPES, is_elementwise
+from onnxpass_passes.common.lookup import dependents
+from onnxpass_passes.common.values import REDUCTIONS, RESHAPES, is_elementwise
 
 _MOVES = (*RESHAPES, "Cast", "Expand", "Identity", "Slice", "Transpose")
 _TESTS = ("Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual")

@@ -24,6 +24,8 @@ from onnxpass import (
     Value,
     dims,
 )
+from onnxpass_passes.common.lookup import dependents, find_input
+from onnxpass_passes.common.opsets import require_opset
 from onnxpass_passes.edit.dynamic.contract import ByFrozenModel
 from onnxpass_passes.edit.dynamic.flow import Flow, Marks
 from onnxpass_passes.edit.dynamic.guards import guard_lengths
@@ -31,8 +33,6 @@ from onnxpass_passes.edit.dynamic.marks import thawed_shape
 from onnxpass_passes.edit.dynamic.padding import LeakTest, Padding, plan_padding
 from onnxpass_passes.edit.dynamic.selection import select_axes
 from onnxpass_passes.edit.dynamic.thaw import declare_dim, settle_shapes
-from onnxpass_passes.interop.opset import require_opset
-from onnxpass_passes.lookup import dependents, find_input
 
 _SAMPLES = 4096
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from onnxpass import Model, PassError, UsageError, Value, dims
-from onnxpass_passes.lookup import find_input
+from onnxpass_passes.common.lookup import find_input
 
 
 def select_axes(

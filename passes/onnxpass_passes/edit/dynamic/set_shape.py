@@ -20,7 +20,9 @@ from onnxpass import (
     dims,
 )
 from onnxpass_passes.cleanup import FoldConstants
-from onnxpass_passes.contracts import OnlyRuns, OnNewInputs
+from onnxpass_passes.common.contracts import OnlyRuns, OnNewInputs
+from onnxpass_passes.common.lookup import find_input
+from onnxpass_passes.common.opsets import require_opset
 from onnxpass_passes.edit.dynamic.contract import BATCH_SIZES, ByFrozenModel
 from onnxpass_passes.edit.dynamic.guards import guard_lengths
 from onnxpass_passes.edit.dynamic.marks import NotFollowedError
@@ -28,8 +30,6 @@ from onnxpass_passes.edit.dynamic.padding import LeakTest, Padding
 from onnxpass_passes.edit.dynamic.thaw import declare_dim, settle_shapes
 from onnxpass_passes.edit.dynamic.unfreeze import open_sizes
 from onnxpass_passes.edit.faults import readers_checked
-from onnxpass_passes.interop.opset import require_opset
-from onnxpass_passes.lookup import find_input
 
 _Size = int | str | None
 _Changes = dict[tuple[str, int], _Size]

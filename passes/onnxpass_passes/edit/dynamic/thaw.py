@@ -11,10 +11,10 @@ import numpy as np
 from onnxpass import Builder, Context, Dim, Model, Node, Shape, Value, dims
 from onnxpass_passes.cleanup import EliminateDeadNodes, InlineFunctions, no_ops, reshapes
 from onnxpass_passes.cleanup.folding import folding_rules
+from onnxpass_passes.common.values import RESHAPES
 from onnxpass_passes.edit.dynamic.fitting import Fitter
 from onnxpass_passes.edit.dynamic.flow import Flow, Marks
 from onnxpass_passes.edit.dynamic.marks import NotFollowedError
-from onnxpass_passes.ops import RESHAPES
 
 
 @dataclass(frozen=True)

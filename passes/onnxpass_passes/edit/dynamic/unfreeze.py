@@ -21,6 +21,9 @@ from onnxpass import (
     dims,
 )
 from onnxpass_passes.cleanup import Simplify
+from onnxpass_passes.common.interface import replace_output
+from onnxpass_passes.common.lookup import find_input
+from onnxpass_passes.common.opsets import require_opset
 from onnxpass_passes.edit.dynamic.contract import ByFrozenModel, Rows
 from onnxpass_passes.edit.dynamic.guards import guard_lengths
 from onnxpass_passes.edit.dynamic.marks import NotFollowedError, thawed_shape
@@ -28,9 +31,6 @@ from onnxpass_passes.edit.dynamic.padding import Padding, plan_padding
 from onnxpass_passes.edit.dynamic.scan import scan_rows
 from onnxpass_passes.edit.dynamic.selection import select_axes
 from onnxpass_passes.edit.dynamic.thaw import Thawed, settle_shapes, thaw
-from onnxpass_passes.edit.ports import replace_output
-from onnxpass_passes.interop.opset import require_opset
-from onnxpass_passes.lookup import find_input
 
 Axes = Mapping[Value, int]
 

@@ -19,10 +19,10 @@ from onnxpass import (
     Value,
     types_conflict,
 )
+from onnxpass_passes.common.interface import parse_type, require_free
+from onnxpass_passes.common.lookup import find_input
 from onnxpass_passes.edit.expression.helpers import raw_image_type
 from onnxpass_passes.edit.planting import Planting
-from onnxpass_passes.edit.ports import parse_type, require_free
-from onnxpass_passes.lookup import find_input
 
 _Numbers = float | tuple[float, ...]
 

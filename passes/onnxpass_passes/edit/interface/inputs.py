@@ -24,11 +24,11 @@ from onnxpass import (
     Value,
     types_conflict,
 )
+from onnxpass_passes.common.interface import named_sizes, parse_type, read_array, require_free
+from onnxpass_passes.common.lookup import find_input
+from onnxpass_passes.common.promotion import convert_exactly
 from onnxpass_passes.edit.expression.emitter import as_array
 from onnxpass_passes.edit.faults import readers_checked
-from onnxpass_passes.edit.ports import named_sizes, parse_type, read_array, require_free
-from onnxpass_passes.interop.promotion import convert_exactly
-from onnxpass_passes.lookup import find_input
 
 
 @dataclass(frozen=True)

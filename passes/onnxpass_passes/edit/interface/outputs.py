@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from onnxpass import Context, Contract, Edit, Model, PassError, UsageError
 from onnxpass_passes.cleanup import EliminateDeadNodes
-from onnxpass_passes.contracts import SameTensors
-from onnxpass_passes.edit.ports import new_output, require_free
-from onnxpass_passes.lookup import Lookup, find_input, find_output
+from onnxpass_passes.common.contracts import SameTensors
+from onnxpass_passes.common.interface import new_output, require_free
+from onnxpass_passes.common.lookup import Lookup, find_input, find_output
 
 
 @dataclass(frozen=True)

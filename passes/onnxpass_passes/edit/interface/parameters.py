@@ -29,10 +29,10 @@ from onnxpass import (
     Value,
     remove_if_unused,
 )
-from onnxpass_passes.contracts import OnlyRuns, Spliced
+from onnxpass_passes.common.contracts import OnlyRuns, Spliced
+from onnxpass_passes.common.interface import read_array
+from onnxpass_passes.common.lookup import Lookup
 from onnxpass_passes.edit.faults import fault, readers_checked
-from onnxpass_passes.edit.ports import read_array
-from onnxpass_passes.lookup import Lookup
 
 
 @dataclass(frozen=True)

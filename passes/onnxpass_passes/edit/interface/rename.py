@@ -21,8 +21,8 @@ from onnxpass import (
     Value,
     did_you_mean,
 )
-from onnxpass_passes.edit.ports import require_free
-from onnxpass_passes.lookup import Lookup
+from onnxpass_passes.common.interface import require_free
+from onnxpass_passes.common.lookup import Lookup
 
 
 @dataclass(frozen=True)

@@ -27,11 +27,16 @@ from onnxpass import (
     did_you_mean,
     remove_if_unused,
 )
-from onnxpass_passes.cleanup.casts import holds_exactly
-from onnxpass_passes.edit.ports import replace_output
-from onnxpass_passes.interop.constraints import constraints_of
-from onnxpass_passes.interop.promotion import convert_exactly, has_kernel, is_number, with_dtype
-from onnxpass_passes.ops import producer
+from onnxpass_passes.common.interface import replace_output
+from onnxpass_passes.common.promotion import (
+    convert_exactly,
+    has_kernel,
+    holds_exactly,
+    is_number,
+    with_dtype,
+)
+from onnxpass_passes.common.values import producer
+from onnxpass_passes.legalize.constraints import constraints_of
 
 
 @dataclass(frozen=True)

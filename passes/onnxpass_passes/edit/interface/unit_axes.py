@@ -27,7 +27,7 @@ from onnxpass import (
     UsageError,
     did_you_mean,
 )
-from onnxpass_passes.edit.ports import replace_output
+from onnxpass_passes.common.interface import replace_output
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,10 @@ from onnxpass import (
     remove_if_unused,
 )
 from onnxpass_passes.cleanup import EliminateDeadNodes
-from onnxpass_passes.cleanup.evaluation import reads
-from onnxpass_passes.contracts import SameTensors, Spliced
+from onnxpass_passes.common.contracts import SameTensors, Spliced
+from onnxpass_passes.common.interface import boundary_type, new_output
+from onnxpass_passes.common.lookup import Lookup, dependents, outermost
 from onnxpass_passes.edit.faults import readers_checked
-from onnxpass_passes.edit.ports import boundary_type, new_output
-from onnxpass_passes.lookup import Lookup, dependents, outermost
 
 
 @dataclass(frozen=True)
@@ -141,7 +140,7 @@ def _measure_new_inputs(model: Model, inputs: list[Value]) -> None:
 
 def _drop(model: Model, context: Context, nodes: Collection[Node]) -> Contract:
     graph, gone, varying = model.graph, set(nodes), dependents(model.graph.inputs)
-    edge = [v for node in nodes for v in reads(node) if v.producer and v.producer not in gone]
+    edge = [v for node in nodes for v in node.dependencies if v.producer and v.producer not in gone]
     edge = [value for value in edge if value in varying] or [v for v in edge if not v.constant]
     kept = [output for output in graph.outputs if output.value.producer not in gone]
     fresh = (v for v in dict.fromkeys(edge) if all(v is not output.value for output in kept))

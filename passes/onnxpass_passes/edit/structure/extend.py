@@ -20,11 +20,11 @@ from onnxpass import (
     remove_if_unused,
 )
 from onnxpass_passes.cleanup import EliminateDeadNodes
-from onnxpass_passes.contracts import Spliced, fetch
+from onnxpass_passes.common.contracts import Spliced, fetch
+from onnxpass_passes.common.interface import new_output, require_free
+from onnxpass_passes.common.lookup import Lookup, dependents
 from onnxpass_passes.edit.faults import readers_checked
 from onnxpass_passes.edit.planting import Planting
-from onnxpass_passes.edit.ports import new_output, require_free
-from onnxpass_passes.lookup import Lookup, dependents
 
 
 @dataclass(frozen=True)

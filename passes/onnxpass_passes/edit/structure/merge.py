@@ -32,10 +32,10 @@ from onnxpass import (
     types_conflict,
 )
 from onnxpass_passes.cleanup import InlineFunctions
+from onnxpass_passes.common.opsets import require_opset
+from onnxpass_passes.common.promotion import is_number
 from onnxpass_passes.edit.interface.rename import rename_dims
-from onnxpass_passes.interop import ConvertOpset
-from onnxpass_passes.interop.opset import require_opset
-from onnxpass_passes.interop.promotion import is_number
+from onnxpass_passes.legalize import ConvertOpset
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxpass import Array, Builder, DType, Node, RulePass, Value, op, rule, variables
-from onnxpass_passes.fuse.affine import Affine, affine_op
-from onnxpass_passes.ops import is_elementwise, producer
+from onnxpass_passes.common.affine import Affine, affine_op
+from onnxpass_passes.common.values import is_elementwise, producer
 
 (x,) = variables("x")
 

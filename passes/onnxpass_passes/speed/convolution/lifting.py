@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxpass import Builder, DType, Node, RulePass, Value, op, rule, variables
-from onnxpass_passes.ops import ELEMENTWISE, axes_of, data_slots, is_elementwise, producer
+from onnxpass_passes.common.values import ELEMENTWISE, axes_of, data_slots, is_elementwise, producer
 
 x, weight = variables("x weight")
 

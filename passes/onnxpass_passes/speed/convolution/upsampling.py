@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxpass import Builder, Node, RulePass, Value, constants, op, optional, rule, variables
-from onnxpass_passes.ops import UNARY
+from onnxpass_passes.common.values import UNARY
 
 x, size = variables("x size")
 weight, bias = constants("weight bias")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxpass import Builder, Node, RulePass, Value, op, rule
-from onnxpass_passes.cleanup.reshapes import reshaped
-from onnxpass_passes.fuse.attention import Attention, unrepeated
-from onnxpass_passes.fuse.rotary import ROTATION, half_angles
+from onnxpass_passes.common.attention import Attention, unrepeated
+from onnxpass_passes.common.reshapes import reshaped
+from onnxpass_passes.common.rotary import ROTATION, half_angles
 from onnxpass_passes.speed.contrib import DOMAIN
 
 _HEADS_FIRST = (0, 2, 1, 3)

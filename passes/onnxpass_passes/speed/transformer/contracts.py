@@ -21,9 +21,9 @@ from onnxpass import (
     UsageError,
 )
 from onnxpass_passes.cleanup import Simplify
-from onnxpass_passes.edit.ports import replace_output
-from onnxpass_passes.interop.opset import require_opset
-from onnxpass_passes.lookup import find_input, find_output
+from onnxpass_passes.common.interface import replace_output
+from onnxpass_passes.common.lookup import find_input, find_output
+from onnxpass_passes.common.opsets import require_opset
 from onnxpass_passes.speed.transformer.padding import SkipPadding
 from onnxpass_passes.speed.transformer.push_down import PushDownSlices
 

@@ -18,8 +18,8 @@ from onnxpass import (
     Value,
     remove_if_unused,
 )
-from onnxpass_passes.fuse.layers import Layer
-from onnxpass_passes.ops import is_elementwise
+from onnxpass_passes.common.layers import Layer
+from onnxpass_passes.common.values import is_elementwise
 from onnxpass_passes.speed.transformer.tokens import FlattenTokens
 
 _FEWEST_CHANNELS = 64

@@ -6,12 +6,12 @@ import functools
 from dataclasses import dataclass, field
 
 from onnxpass import Builder, Context, DType, Model, Node, Pass, Value, remove_if_unused
-from onnxpass_passes.axes import source_axes
-from onnxpass_passes.cleanup.slices import slice_ranges
+from onnxpass_passes.common.attention import Attention
+from onnxpass_passes.common.axes import source_axes
+from onnxpass_passes.common.lookup import dependents
+from onnxpass_passes.common.slices import slice_ranges
+from onnxpass_passes.common.values import axis_of, sole_user
 from onnxpass_passes.fuse import FuseGemm
-from onnxpass_passes.fuse.attention import Attention
-from onnxpass_passes.lookup import dependents
-from onnxpass_passes.ops import axis_of, sole_user
 from onnxpass_passes.speed.transformer.tokens import (
     Grid,
     from_first_product,

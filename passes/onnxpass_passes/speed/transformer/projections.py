@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxpass import Builder, DType, Node, RulePass, Value, op, rule, variables
-from onnxpass_passes.fuse.layers import Layer
+from onnxpass_passes.common.layers import Layer
 
 (x,) = variables("x")
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnxpass import Builder, Node, RulePass, Value, op, rule, variables
-from onnxpass_passes.axes import source_axes
-from onnxpass_passes.cleanup.reshapes import reshaped
-from onnxpass_passes.cleanup.slices import slice_ranges
-from onnxpass_passes.ops import RESHAPES, axis_of, depth
+from onnxpass_passes.common.axes import source_axes
+from onnxpass_passes.common.reshapes import reshaped
+from onnxpass_passes.common.slices import slice_ranges
+from onnxpass_passes.common.values import RESHAPES, axis_of, depth
 
 (x,) = variables("x")
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from onnxpass import Builder, Context, Dim, DType, Model, Node, Pass, Value, remove_if_unused
-from onnxpass_passes.axes import source_axes
-from onnxpass_passes.cleanup.reshapes import reshaped
+from onnxpass_passes.common.axes import source_axes
+from onnxpass_passes.common.reshapes import reshaped
+from onnxpass_passes.common.values import REDUCTIONS, SOFTMAXES, axes_of, axis_of, is_elementwise
 from onnxpass_passes.fuse import FuseGemm
-from onnxpass_passes.ops import REDUCTIONS, SOFTMAXES, axes_of, axis_of, is_elementwise
 
 Grid = tuple[Dim, Dim]
 """The batch and the length."""

@@ -16,11 +16,11 @@ from rich.filesize import decimal
 from onnxpass import dims
 from onnxpass._version import FORMAT_VERSION
 from onnxpass.errors import printable
+from onnxpass.inspection.flops import Flops, estimate_flops
+from onnxpass.inspection.loading import open_model
 from onnxpass.ir.tensors import Tensor
 from onnxpass.ir.types import TensorType, Type
 from onnxpass.model import Model, Source
-from onnxpass.report.flops import Flops, estimate_flops
-from onnxpass.report.opening import open_model
 from onnxpass.report.page import table_html
 from onnxpass.report.terminal import shortened, table
 from onnxpass.runtime.runner import input_ports

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from onnxpass.errors import RunError, UsageError
+from onnxpass.inspection.difference.alignment import pair_ports
 from onnxpass.ir import order
 from onnxpass.ir.graph import Value
 from onnxpass.model import Model
-from onnxpass.report.difference.alignment import pair_ports
 from onnxpass.runtime.compare import Comparison, Tolerance
 from onnxpass.runtime.feeds import Feeds, misfit
 from onnxpass.runtime.runner import Runner, Runtime

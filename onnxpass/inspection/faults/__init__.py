@@ -10,17 +10,17 @@ import onnx
 from rich.console import Group, RenderableType
 
 from onnxpass.errors import FileError, InvalidModelError
+from onnxpass.inspection.faults.fault import EXPORT_AGAIN, Fault
+from onnxpass.inspection.faults.runtime import Prober
+from onnxpass.inspection.faults.schemas import node_faults, stale_types
+from onnxpass.inspection.faults.wiring import patch_wiring
+from onnxpass.inspection.loading import absent_tensor
 from onnxpass.io.check import checker_fault
 from onnxpass.io.lift import ReadTensor
 from onnxpass.io.lower import lower
 from onnxpass.ir.tensors import Tensor
 from onnxpass.ir.types import DType
 from onnxpass.model import Model, Source, gc_paused, lift_model, read_source
-from onnxpass.report.faults.fault import EXPORT_AGAIN, Fault
-from onnxpass.report.faults.runtime import Prober
-from onnxpass.report.faults.schemas import node_faults, stale_types
-from onnxpass.report.faults.wiring import patch_wiring
-from onnxpass.report.opening import absent_tensor
 from onnxpass.report.terminal import line
 from onnxpass.runtime.runner import Runtime
 

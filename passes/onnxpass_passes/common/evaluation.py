@@ -22,8 +22,8 @@ from onnxpass import (
     Value,
     types_conflict,
 )
-from onnxpass_passes.cleanup.keys import operation_key
-from onnxpass_passes.ops import RESHAPES
+from onnxpass_passes.common.keys import operation_key
+from onnxpass_passes.common.values import RESHAPES
 
 MAX_WORK_BYTES = 64 << 20
 """No intermediate result may be this much larger than the constants that it is made from."""
@@ -39,11 +39,6 @@ _UNAMBIGUOUS = (
     *("Abs", "Add", "Cast", "Concat", "Equal", "Expand", "Gather", "Greater", "GreaterOrEqual"),
     *("Less", "LessOrEqual", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Tile", "Where"),
 )
-
-
-def reads(node: Node) -> list[Value]:
-    """A node's operands, and what its bodies capture."""
-    return node.operands + [value for body in node.bodies for value in body.captures()]
 
 
 def static_bytes(value: Value) -> int | None:
@@ -64,7 +59,7 @@ class Evaluator:
 
     def evaluate(self, nodes: Sequence[Node], wanted: Sequence[Value]) -> list[Tensor] | None:
         """The data of `wanted`, or None if it cannot be had safely. `nodes` are in order."""
-        given = {value: data for n in nodes for value in reads(n) if (data := value.constant)}
+        given = {value: data for n in nodes for value in n.dependencies if (data := value.constant)}
         if len(nodes) == 1 and (moved := _rearranged(nodes[0])):
             return [moved]
         limit = MAX_WORK_BYTES + sum(tensor.nbytes for tensor in given.values())

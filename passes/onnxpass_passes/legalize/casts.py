@@ -21,15 +21,15 @@ from onnxpass import (
     Value,
     remove_if_unused,
 )
-from onnxpass_passes.contracts import OnlyRuns
-from onnxpass_passes.interop.constraints import constraints_of, wanted_types
-from onnxpass_passes.interop.promotion import (
+from onnxpass_passes.common.contracts import OnlyRuns
+from onnxpass_passes.common.promotion import (
     common_type,
     convert_exactly,
     is_number,
     promotes,
     with_dtype,
 )
+from onnxpass_passes.legalize.constraints import constraints_of, wanted_types
 
 
 @dataclass(frozen=True)

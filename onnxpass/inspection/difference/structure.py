@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from onnxpass.inspection.difference.alignment import Alignment, pair_ports, settings
+from onnxpass.inspection.formatting import attribute_text, op_name
 from onnxpass.ir.graph import Node, Value
 from onnxpass.ir.tensors import Tensor
 from onnxpass.ir.types import type_from_proto
 from onnxpass.model import Model
-from onnxpass.report.difference.alignment import Alignment, pair_ports, settings
-from onnxpass.report.spelling import attribute_text, op_name
 
 Kind = Literal["interface", "metadata", "attribute", "weight", "node", "name"]
 

@@ -20,8 +20,8 @@ from onnxpass import (
     oldest_ir_version,
     remove_if_unused,
 )
-from onnxpass_passes.interop.adapters import own_recipe
-from onnxpass_passes.interop.converter import (
+from onnxpass_passes.legalize.adapters import own_recipe
+from onnxpass_passes.legalize.converter import (
     FROM_CALLER,
     ConversionError,
     NodeConverter,
@@ -46,16 +46,6 @@ class ConvertOpset(Pass):
             return
         _check_runnable(self.version)
         _convert(model, self.version)
-
-
-def require_opset(model: Model, context: Context, version: int, reason: str) -> None:
-    """Raise the opset to `version` if it is lower, and say so: "... because `reason`".
-
-    Nodes and values may be replaced, so an edit calls this before it looks any up.
-    """
-    if (old := model.opset) < version:
-        context.run(ConvertOpset(version))
-        context.note(f"raised the opset from {old} to {version}, because {reason}")
 
 
 def _check_runnable(version: int) -> None:

@@ -10,10 +10,10 @@ from typing import Any, get_args
 from rich.console import Group, RenderableType
 
 from onnxpass._version import FORMAT_VERSION
+from onnxpass.inspection.difference.alignment import Alignment
+from onnxpass.inspection.difference.structure import Change, Kind, structural_changes
+from onnxpass.inspection.difference.values import ValueComparison, compare_values
 from onnxpass.model import Model, Source, gc_paused, load
-from onnxpass.report.difference.alignment import Alignment
-from onnxpass.report.difference.structure import Change, Kind, structural_changes
-from onnxpass.report.difference.values import ValueComparison, compare_values
 from onnxpass.report.terminal import line, shortened
 from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.feeds import FeedSource, load_feeds

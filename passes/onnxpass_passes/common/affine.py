@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxpass import Array, Builder, Node, Value, dims, op
-from onnxpass_passes.fuse.precision import FLOATS, narrowed
-from onnxpass_passes.ops import RESHAPES
+from onnxpass_passes.common.regrouping import FLOATS, narrowed
+from onnxpass_passes.common.values import RESHAPES
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxpass import Builder, DType, Node, Value
-from onnxpass_passes.interop.converter import ConversionError, Recipe
+from onnxpass_passes.legalize.converter import ConversionError, Recipe
 
 _Built: TypeAlias = tuple[Node, Sequence[Value]]
 

@@ -11,7 +11,7 @@ import networkx as nx
 import onnx
 
 from onnxpass.errors import did_you_mean
-from onnxpass.report.faults.fault import EXPORT_AGAIN, Fault, Kind
+from onnxpass.inspection.faults.fault import EXPORT_AGAIN, Fault, Kind
 
 # Finding near names costs a pass over all names.
 _MOST_HINTS = 10

@@ -12,10 +12,10 @@ from onnxpass.analysis.facts import NotKnown
 from onnxpass.analysis.generic import SCHEMA_ERRORS, infer_by_schema
 from onnxpass.analysis.inference import Frame
 from onnxpass.errors import did_you_mean, one_line
+from onnxpass.inspection.faults.fault import EXPORT_AGAIN, Fault
 from onnxpass.ir.graph import Node, Value
 from onnxpass.ir.types import TensorType, Type, type_from_proto, types_conflict
 from onnxpass.model import Model
-from onnxpass.report.faults.fault import EXPORT_AGAIN, Fault
 
 _INSERT_CASTS = "`onnxpass insert-casts IN -o OUT` (the pass insert_casts) adds the Casts."
 _INFER_SHAPES = "`onnxpass infer-shapes IN -o OUT` (the pass infer_shapes) states it anew."

@@ -6,10 +6,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from onnxpass.inspection.formatting import op_name
 from onnxpass.ir.graph import Graph, Node, Value
 from onnxpass.ir.tensors import Tensor
 from onnxpass.model import Model
-from onnxpass.report.spelling import op_name
 
 _MOST_READERS = 64
 

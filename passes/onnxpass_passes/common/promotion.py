@@ -94,3 +94,19 @@ def _kernels() -> defaultdict[tuple[str, str], list[Any]]:
         if kernel.provider == "CPUExecutionProvider":
             kernels[kernel.domain, kernel.op_name].append(kernel)
     return kernels
+
+
+def holds_exactly(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow` is one of `wide`."""
+    if not (wide in MANTISSA_BITS or wide.is_integer) or wide.bits < 8:
+        return False
+    if narrow is DType.BOOL:
+        return True
+    if narrow.is_integer and narrow.bits >= 8:
+        loses_sign = narrow.name.startswith("INT") and wide.name.startswith("UINT")
+        return narrow.bits <= MANTISSA_BITS.get(wide, wide.bits - 1) and not loses_sign
+    return narrow in MANTISSA_BITS and wide in MANTISSA_BITS and wide.bits > narrow.bits
+
+
+# The bits of an integer that each float type holds exactly.
+MANTISSA_BITS = {DType.FLOAT16: 11, DType.BFLOAT16: 8, DType.FLOAT32: 24, DType.FLOAT64: 53}

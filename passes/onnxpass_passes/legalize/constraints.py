@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from onnxpass import DType, Graph, Node, PassError, TensorType, Use, Value
-from onnxpass_passes.interop.promotion import (
+from onnxpass_passes.common.promotion import (
     NUMERIC,
     convert_exactly,
     has_kernel,

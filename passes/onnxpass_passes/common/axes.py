@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxpass import Node, Shape, Value, dims
-from onnxpass_passes.ops import (
+from onnxpass_passes.common.values import (
     REDUCTIONS,
     RESHAPES,
     SOFTMAXES,

@@ -8,12 +8,12 @@ import onnx
 import onnxruntime as ort
 
 from onnxpass.errors import RunError
+from onnxpass.inspection.faults.fault import EXPORT_AGAIN, Fault
+from onnxpass.inspection.formatting import attribute_text, op_name
 from onnxpass.ir.graph import Node, Output
 from onnxpass.ir.tensors import SMALL_BYTES
 from onnxpass.ir.types import DType, TensorType
 from onnxpass.model import Model
-from onnxpass.report.faults.fault import EXPORT_AGAIN, Fault
-from onnxpass.report.spelling import attribute_text, op_name
 from onnxpass.runtime.runner import Runner, Runtime
 
 _RUNTIME = f"onnxruntime {ort.__version__}"

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxpass import Array, Builder, DType, Node, Tensor, Value
-from onnxpass_passes.fuse.affine import Affine
-from onnxpass_passes.fuse.precision import FLOATS, is_mild_scale, is_mild_shift, narrowed
+from onnxpass_passes.common.affine import Affine
+from onnxpass_passes.common.regrouping import FLOATS, is_mild_scale, is_mild_shift, narrowed
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _PRODUCTS = ("Gemm", "MatMul")

@@ -22,7 +22,7 @@ from onnxpass import (
     Use,
     Value,
 )
-from onnxpass_passes.lookup import dependents
+from onnxpass_passes.common.lookup import dependents
 
 
 class OnNewInputs(Contract):

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from onnxpass import dims
 from onnxpass.analysis.facts import NotKnown, plain_ints
 from onnxpass.errors import UsageError, did_you_mean
+from onnxpass.inspection.formatting import op_name
 from onnxpass.ir.graph import Graph, Node, Value
 from onnxpass.ir.types import TensorType
 from onnxpass.model import Model
-from onnxpass.report.spelling import op_name
 
 _NO_ARITHMETIC = frozenset(
     """Cast CastLike Compress Concat ConcatFromSequence Constant ConstantOfShape DepthToSpace

@@ -1,0 +1,1 @@
+"""The analyses behind `info`, `check` and `diff`. `onnxpass.report` renders their results."""

@@ -1,0 +1,1 @@
+"""What several families of passes share. It holds no pass."""
