@@ -1,9 +1,14 @@
-"""Finding tensors and nodes by the names that a user gives, and what depends on them."""
+"""Finding tensors and nodes by the names that a user gives, and what depends on them.
+
+Where a user gives names, `*` stands for any text. It is the only wildcard, because names hold
+brackets and question marks. A name that exists means itself, even if it holds a `*`.
+"""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
 import networkx as nx
@@ -11,6 +16,64 @@ import networkx as nx
 from onnxpass import Graph, Model, Node, Output, UsageError, Value, did_you_mean
 
 T = TypeVar("T")
+
+
+def select(patterns: Iterable[str], names: Iterable[str], kind: str) -> list[str]:
+    """The `names` that some pattern matches, each once, in the order of the patterns.
+
+    Raises UsageError for a pattern that matches nothing. `kind` is the noun for that message.
+    """
+    known = dict.fromkeys(names)
+    found = (name for pattern in patterns for name in _matches(pattern, known, kind))
+    return list(dict.fromkeys(found))
+
+
+def select_with(options: Mapping[str, T], names: Iterable[str], kind: str) -> dict[str, T]:
+    """`options` by name instead of by pattern. An exact name wins, and then the first pattern."""
+    return {name: options[key] for name, (key, _) in _best_keys(options, names, kind).items()}
+
+
+def select_renamed(options: Mapping[str, str], names: Iterable[str], kind: str) -> dict[str, str]:
+    """As `select_with`, and each `*` of a new name is what that `*` of the pattern matched.
+
+    So {"past.*.key": "k_*"} gives {"past.0.key": "k_0", "past.1.key": "k_1"}.
+    """
+    renamed = {}
+    for name, (key, parts) in _best_keys(options, names, kind).items():
+        new = options[key]
+        if parts and new.count("*") > len(parts):
+            raise UsageError(f"{new!r} has more * than {key!r} has to fill them")
+        first, *rest = new.split("*") if parts else [new]
+        renamed[name] = first + "".join(p + text for p, text in zip(parts, rest, strict=False))
+    return renamed
+
+
+def _best_keys(
+    keys: Iterable[str], names: Iterable[str], kind: str
+) -> dict[str, tuple[str, tuple[str, ...]]]:
+    """For each name that is matched, the key that holds for it and what its `*` stand for."""
+    known = dict.fromkeys(names)
+    best: dict[str, tuple[str, tuple[str, ...]]] = {}
+    for key in keys:
+        for name, parts in _matches(key, known, kind).items():
+            if name == key or name not in best:
+                best[name] = (key, parts)
+    return best
+
+
+def _matches(pattern: str, names: Collection[str], kind: str) -> dict[str, tuple[str, ...]]:
+    if pattern in names:
+        return {pattern: ()}
+    if "*" not in pattern:
+        raise UsageError(f"the model has no {kind} {pattern!r}.{did_you_mean(pattern, names)}")
+    first, *middle, last = map(re.escape, pattern.split("*"))
+    # Atomic groups take the first place where each piece fits, so no pattern backtracks for long.
+    pieces = "".join(f"(?>(.*?){piece})" for piece in middle)
+    regex = re.compile(f"{first}{pieces}(.*){last}", re.DOTALL)
+    found = {name: match.groups() for name in names if (match := regex.fullmatch(name))}
+    if not found:
+        raise UsageError(f"no {kind} matches {pattern!r}.{did_you_mean(pattern, names)}")
+    return found
 
 
 class Lookup:
@@ -31,6 +94,16 @@ class Lookup:
             for node in scope.unordered_nodes:
                 if node.name:
                     self._nodes[node.name].append(node)
+
+    @property
+    def tensor_names(self) -> Collection[str]:
+        """The name of every tensor, those of inputs and outputs first."""
+        return self._tensors.keys()
+
+    @property
+    def node_names(self) -> Collection[str]:
+        """The name of every node that has one."""
+        return self._nodes.keys()
 
     def has_tensor(self, name: str) -> bool:
         """Whether some tensor has this name."""
@@ -77,6 +150,18 @@ def find_input(model: Model, name: str) -> Value:
 def find_output(model: Model, name: str) -> Output:
     """The model's output of this name."""
     return _among({output.name: output for output in model.graph.outputs}, name, "output")
+
+
+def find_inputs(model: Model, patterns: Iterable[str]) -> list[Value]:
+    """The model's inputs that these names or patterns mean."""
+    inputs = {value.name: value for value in model.graph.inputs}
+    return [inputs[name] for name in select(patterns, inputs, "input")]
+
+
+def find_outputs(model: Model, patterns: Iterable[str]) -> list[Output]:
+    """The model's outputs that these names or patterns mean."""
+    outputs = {output.name: output for output in model.graph.outputs}
+    return [outputs[name] for name in select(patterns, outputs, "output")]
 
 
 def _nesting(graph: Graph) -> int:
