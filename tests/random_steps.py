@@ -14,9 +14,11 @@ class Unfit(Exception):
     """The graph has no value that this step can use."""
 
 
-def step(weight=1, *, rounds=False):
+def step(weight=1, *, inexact=False):
+    """Register a step. An `inexact` one gives values that land on a threshold only by chance."""
+
     def register(function):
-        function.rounds = rounds
+        function.inexact = inexact
         STEPS.extend([function] * weight)
         return function
 
@@ -54,7 +56,7 @@ def unary(s):
     return s.b.op(name, x) if s.sometimes(0.4) else x
 
 
-@step(2, rounds=True)
+@step(2)
 def activation(s):
     x = s.pick(floats=True)
     name = s.rng.choice(
@@ -74,7 +76,7 @@ def clip(s):
     return x
 
 
-@step(6, rounds=True)
+@step(6)
 def affine(s, x=None):
     x = x or s.pick()
     for _ in range(s.rng.randint(1, 3)):
@@ -84,7 +86,7 @@ def affine(s, x=None):
     return x
 
 
-@step(4, rounds=True)
+@step(4)
 def binary(s):
     x = s.pick()
     y = s.pick(
@@ -132,7 +134,7 @@ def select(s):
     return s.b.Where(condition, x, s.rng.choice([x, s.weight(x.dtype, s.broadcastable(x.shape))]))
 
 
-@step(5, rounds=True)
+@step(5)
 def transposes(s):
     x = s.pick(rank=range(2, 6))
     perm = s.rng.sample(range(x.rank), x.rank)
@@ -267,7 +269,7 @@ def pad(s, x=None):
     )
 
 
-@step(2, rounds=True)
+@step(2)
 def reduce(s, x=None):
     x = x or s.pick(floats=True)
     name, axis = s.rng.choice(["ReduceSum", "ReduceMean", "ReduceMax"]), s.axis(x.rank)
@@ -283,7 +285,7 @@ def batch_norm(s, x):
     )
 
 
-@step(7, rounds=True)
+@step(7)
 def conv(s):
     x = s.pick(rank=(3, 4), where=lambda v: v.dtype is DType.FLOAT32 and static(1)(v))
     channels, count = x.shape[1], x.rank - 2
@@ -311,7 +313,7 @@ def conv(s):
     return batch_norm(s, x) if s.sometimes(0.4) else affine(s, x)
 
 
-@step(6, rounds=True)
+@step(6)
 def matmul(s):
     x, b = s.pick(rank=range(1, 5), where=lambda v: v.rank and static(-1)(v)), s.b
     depth, width = x.shape[-1], s.rng.choice([1, 2, 4])
@@ -333,7 +335,7 @@ def matmul(s):
     )
 
 
-@step(2, rounds=True)
+@step(2)
 def gelu(s):
     x, b = s.pick(floats=True), s.b
     if s.sometimes(0.5):
@@ -347,7 +349,7 @@ def gelu(s):
     return b.Mul(b.Mul(*factors[:2]), factors[2])
 
 
-@step(2, rounds=True)
+@step(2)
 def hard_swish(s):
     x, b = s.pick(floats=True), s.b
     return b.Div(
@@ -355,7 +357,7 @@ def hard_swish(s):
     )
 
 
-@step(4, rounds=True)
+@step(4, inexact=True)
 def normalize(s):
     x, b = s.pick(floats=True, rank=range(1, 6)), s.b
     axes = [s.either(x.rank - 1, s.axis(x.rank))]
@@ -369,7 +371,7 @@ def normalize(s):
     return x
 
 
-@step(1, rounds=True)
+@step(1)
 def spelled_softmax(s):
     x, b = s.pick(floats=True), s.b
     axes = [s.axis(x.rank)]
@@ -377,7 +379,7 @@ def spelled_softmax(s):
     return b.Div(powers, b.ReduceSum(powers, axes=s.either(axes, [0])))
 
 
-@step(2, rounds=True)
+@step(2)
 def attention(s):
     x, b = s.pick(floats=True, rank=(4,), where=static(3)), s.b
     scores = b.Mul(
@@ -391,7 +393,7 @@ def attention(s):
     return b.MatMul(b.Softmax(scores, axis=s.either(3, 2)), x)
 
 
-@step(1, rounds=True)
+@step(1)
 def one_hot(s):
     ids, b = s.pick(where=lambda v: v.dtype.is_integer), s.b
     if s.sometimes(0.5):
@@ -402,6 +404,82 @@ def one_hot(s):
             to=DType.FLOAT32,
         )
     return affine(s, b.MatMul(hot, s.weight(DType.FLOAT32, [4, 2])))
+
+
+def threshold(s, x):
+    """A step or a singularity, at which the least change of an exact `x` shows."""
+    b = s.b
+    name = s.rng.choice(
+        ["Floor", "Ceil", "Round", "Sign", "Mod", "Cast", "Greater", "Less", "Sqrt", "Log", "Div"]
+    )
+    if name == "Mod":
+        return b.Mod(x, s.rng.choice([1.0, 2.0]), fmod=1)
+    if name == "Cast":
+        return b.Cast(b.Clip(x, -1e6, 1e6), to=s.rng.choice([DType.INT64, DType.INT32]))
+    if name in ("Greater", "Less"):
+        return b.Cast(b.op(name, x, s.rng.choice([0.0, 0.0, 1.0, 0.5])), to=x.dtype)
+    if name in ("Sqrt", "Log"):
+        return b.op(name, b.Add(b.Abs(x), 1e-12))
+    return b.Div(1e-6, b.Add(b.Abs(x), 1e-9)) if name == "Div" else b.op(name, x)
+
+
+def detour(s, x):
+    """`x` after nodes or bodies that leave its numbers as they are."""
+    b, way = s.b, s.rng.randrange(6)
+    if way == 0:
+        return b.Max(b.Unsqueeze(x, [0]), -1e4)
+    if way == 1:
+        bodies = b.body("yes"), b.body("no")
+        for body, name in zip(bodies, ["Neg", "Abs"], strict=True):
+            body.output(body.op(name, x), "result")
+        condition = b.Greater(b.Cast(b.Size(x), to=DType.FLOAT32), 6)
+        return b.If(condition, then_branch=bodies[0].graph, else_branch=bodies[1].graph)
+    if way == 2:
+        body = b.body("step")
+        body.input("i", "int64", [])
+        going, state = body.input("going", "bool", []), body.input("state", x.dtype, x.shape)
+        body.output(going, "still_going")
+        body.output(body.Neg(state), "next")
+        return b.Loop(np.int64(2), np.True_, x, body=body.graph)
+    return x
+
+
+@step(8)
+def counting(s):
+    """Arithmetic on lengths, such as the number of frames, which ends in a step."""
+    x, b = s.pick(exact=True, where=lambda v: v.dtype is not DType.FLOAT16), s.b
+    x = x if x.dtype.is_float else b.Cast(x, to=DType.FLOAT32)
+    for _ in range(s.rng.randint(2, 4)):
+        name = s.rng.choice(["Add", "Sub", "Mul", "Div", "Div"])
+        x = b.op(name, x, s.rng.choice([1.0, 2.0, 3.0, 7.0, 10.0, 49.0, 0.1, 0.3, 0.5]))
+    return threshold(s, detour(s, x))
+
+
+@step(3)
+def ends_in_threshold(s):
+    x = s.pick(floats=True, exact=True, where=lambda v: v.dtype is not DType.FLOAT16)
+    return threshold(s, detour(s, x))
+
+
+@step(3, inexact=True)
+def zero_through_layer(s):
+    """`(1 - p) @ w` is exactly 0 where p is 1, whatever the weights."""
+    b = s.b
+    x = s.pick(exact=True, rank=(2, 3), where=lambda v: v.dtype is DType.FLOAT32 and static(1)(v))
+    x = b.Sub(s.rng.choice([1.0, 3.0]), x)
+    x = b.Mul(x, 0.3) if s.sometimes(0.4) else x
+    if x.rank == 2:
+        x = b.Gemm(x, s.learned(x.dtype, [x.shape[1], 4]), np.zeros(4, np.float32))
+    else:
+        x = b.Conv(x, s.learned(x.dtype, [4, x.shape[1], 1]))
+    return b.Sign(detour(s, b.Mul(x, 0.7) if s.sometimes(0.4) else x))
+
+
+@step(3, inexact=True)
+def learned_layer(s):
+    x = s.pick(floats=True, rank=range(2, 5), where=static(-1))
+    x = s.b.MatMul(affine(s, x), s.learned(x.dtype, [x.shape[-1], 4]))
+    return affine(s, s.b.Add(x, s.learned(x.dtype, [4])))
 
 
 def like(s, inner, x):
@@ -431,7 +509,7 @@ def loop(s):
     body.b.input("i", "int64", [])
     going, state = body.b.input("going", "bool", []), body.b.input("state", x.dtype, x.shape)
     body.pool.append(state)
-    s.rounded.update([state] if x.dtype.is_float else [])
+    s.inexact.update([state] if x.dtype.is_float else [])
     result = like(s, body, state)
     grows = x.rank and s.sometimes(0.3) and not state.user_count
     body.b.output(going, "still_going")

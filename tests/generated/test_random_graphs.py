@@ -1,23 +1,17 @@
-"""Properties that hold for any graph. ONNXPASS_GRAPHS sets how many are tried."""
+"""Properties that hold for any graph."""
 
-import os
 import random
 import warnings
 
 import numpy as np
 import onnx
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
-from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 import onnxpass
+from generated_checks import check_seeds
 from onnxpass import RunError, Runner, Runtime, Tolerance, dims
 from protos import normalized
 from random_graphs import SIZES, random_feeds, random_model
 
-NEWEST_OPSET = max(
-    kernel.version_range[0] for kernel in get_all_opkernel_def() if not kernel.domain
-)
 RUNTIME = Runtime(threads=1)
 
 
@@ -61,16 +55,16 @@ def check_inference(sizes, tensors):
 
 
 def check_graph(seed):
-    """Check every property on the graph of this seed. Returns whether onnxruntime runs it."""
+    """Check every property on the graph of this seed."""
     try:
-        proto = random_model(random.Random(seed), NEWEST_OPSET)
+        proto = random_model(random.Random(seed))
     except onnxpass.InvalidModelError:
-        return False
+        return "skipped"
     model = onnxpass.load(proto)
     assert normalized(model.to_proto()) == normalized(proto)
     runs = list(real_runs(model, seed))
     if not runs:
-        return False
+        return "skipped"
     for sizes, _, _, tensors in runs:
         check_inference(sizes, tensors)
 
@@ -99,15 +93,13 @@ def check_graph(seed):
 
     model.journal.rollback(start)
     assert model.to_proto().SerializeToString() == original, "undo gave other bytes"
-    return True
+    return "right"
 
 
-@settings(max_examples=int(os.environ.get("ONNXPASS_GRAPHS", "300")))
-@given(st.integers(0, 2**32))
-def test_a_random_graph_round_trips_is_inferred_and_optimized_rightly(seed):
-    assume(check_graph(seed))
+def test_a_random_graph_round_trips_is_inferred_and_optimized_rightly():
+    check_seeds(check_graph, 150, least_right=0.6)
 
 
 def show(seed):
     """The graph of a seed that failed, as text."""
-    return onnx.printer.to_text(random_model(random.Random(seed), NEWEST_OPSET))
+    return onnx.printer.to_text(random_model(random.Random(seed)))
