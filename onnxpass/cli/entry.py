@@ -11,16 +11,19 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from onnxpass._version import __version__
 from onnxpass.cli.parser import Parser
 from onnxpass.errors import OnnxpassError, UsageError, did_you_mean, printable
+from onnxpass.runtime import worker
 
 # Each but optimize, which is a pass, is a module of `commands`, with `configure` and `execute`.
 COMMANDS = {
     "optimize": "Make a model smaller or faster, and verify it",
     "run": "Run a pipeline of passes",
     "merge": "Join models in series or side by side",
+    "split": "Split a model in two at some tensors",
     "passes": "List the passes; each is also a command",
     "info": "Summarize a model",
     "print": "Show the graph as text",
@@ -50,10 +53,7 @@ Exit status: 0 done; 1 refused, failed verification or different; 2 wrong usage 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     if argv is None:
-        # The process ends with the command, and each scan of a large graph takes seconds.
-        gc.disable()
-        atexit.register(gc.freeze)
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        _own_the_process()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
@@ -69,11 +69,33 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             _say("error", "interrupted")
             return 128 + signal.SIGINT
+        except _Terminated:
+            _say("error", "terminated")
+            return 128 + signal.SIGTERM
         except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 0
         except SystemExit as done:  # argparse has printed a command's help.
             return int(done.code or 0)
+
+
+class _Terminated(BaseException):
+    """SIGTERM, as an exception, so that temporary files are removed on the way out."""
+
+
+def _terminate(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one must not cut the clean-up short.
+    raise _Terminated
+
+
+def _own_the_process() -> None:
+    """Make the settings that only a program may make, and not a library."""
+    # The process ends with the command, and each scan of a large graph takes seconds.
+    gc.disable()
+    atexit.register(gc.freeze)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGTERM, _terminate)
+    worker.isolate_onnxruntime()
 
 
 def _dispatch(words: list[str]) -> int:

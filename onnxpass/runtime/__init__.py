@@ -1,1 +1,6 @@
-"""Running models in onnxruntime: feeds, comparison, verification and latency."""
+"""Running models: backends, feeds, comparison, verification and latency."""
+
+import os
+
+# onnxruntime reports its use to its makers unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -1,4 +1,4 @@
-"""Measure the latency of models in onnxruntime, and compare each with the first.
+"""Measure the latency of models in onnxruntime or other runtimes, and compare each with the first.
 
 Runs are interleaved in random order, in several batches of new sessions. A speed-up comes with a
 99% confidence interval, and is called "no measurable difference" if that includes 1.
@@ -10,14 +10,19 @@ import argparse
 from typing import get_args
 
 from onnxpass.cli.output import add_json_flag, emit
-from onnxpass.cli.running import add_custom_ops_flag, add_feeds_flag, add_report_flag
+from onnxpass.cli.running import (
+    add_custom_ops_flag,
+    add_feeds_flag,
+    add_provider_flag,
+    add_report_flag,
+    add_threads_flag,
+)
 from onnxpass.cli.sizes import add_size_flags
 from onnxpass.cli.transform import check_destinations
 from onnxpass.report.bench import render_benchmark
 from onnxpass.report.page import Report
 from onnxpass.runtime.latency import bench
-from onnxpass.runtime.latency.timing import CLOCKS
-from onnxpass.runtime.runner import Level, Runtime
+from onnxpass.runtime.runner import Clock, Level
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--clock",
-        choices=CLOCKS,
+        choices=get_args(Clock),
         default="wall",
         help="cpu leaves out time lost to other processes, and needs --threads 1 (default: wall)",
     )
@@ -38,14 +43,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     inputs = parser.add_argument_group("inputs, given or generated (each flag may be repeated)")
     add_feeds_flag(inputs)
     add_size_flags(inputs)
-    runtime = parser.add_argument_group("onnxruntime")
-    runtime.add_argument("--threads", type=int, default=0, help="default: the runtime's choice")
-    runtime.add_argument("--provider", default=Runtime.provider, help="default: %(default)s")
+    runtime = parser.add_argument_group("the runtime")
+    runtime.add_argument(
+        "--backend",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="onnxruntime (default), openvino, opencv or tract; repeat it to compare runtimes",
+    )
+    add_threads_flag(runtime, default=0)
+    add_provider_flag(runtime)
     runtime.add_argument(
         "--level",
         choices=get_args(Level),
         default="all",
-        help="the runtime's own optimizations (default: all)",
+        help="onnxruntime's own optimizations (default: all)",
     )
     add_custom_ops_flag(runtime)
 
@@ -65,6 +77,7 @@ def execute(args: argparse.Namespace) -> int:
         clock=args.clock,
         profile=args.profile,
         custom_ops=args.custom_ops,
+        backend=args.backend,
     )
     if args.report:
         Report("onnxpass bench").save(args.report, benchmark=benchmark)

@@ -10,9 +10,9 @@ import random
 import statistics
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 import onnxruntime as ort
@@ -20,12 +20,14 @@ import onnxruntime as ort
 from onnxpass.errors import RunError, UsageError, did_you_mean
 from onnxpass.io.read import file_format
 from onnxpass.model import Model, Source, load
+from onnxpass.runtime.backend import CPU, ONNXRUNTIME, Level, Runtime
 from onnxpass.runtime.feeds import Feeds, FeedSource, load_feeds
 from onnxpass.runtime.latency.profile import profile_ops
 from onnxpass.runtime.latency.results import Benchmark, Subject, Timing, Workload
-from onnxpass.runtime.latency.timing import CLOCKS, Clock, SpeedUp, time_sessions
+from onnxpass.runtime.latency.timing import SpeedUp, time_sessions
 from onnxpass.runtime.latency.workloads import Shapes, share_generated, share_given
-from onnxpass.runtime.runner import Level, Runner, Runtime
+from onnxpass.runtime.runner import Clock, Runner
+from onnxpass.runtime.worker import backend_version
 
 _BATCHES = 8
 _FEWEST_BATCHES = 5
@@ -44,30 +46,58 @@ def bench(
     shapes: Shapes | None = None,
     seconds: float = 3.0,
     threads: int = 0,
-    provider: str = "CPUExecutionProvider",
+    provider: str = CPU,
     level: Level = "all",
     clock: Clock = "wall",
     profile: bool = False,
     custom_ops: Iterable[str | os.PathLike[str]] = (),
+    backend: str | Sequence[str] = (),
 ) -> Benchmark:
-    """Time models in onnxruntime for `seconds` on each set of feeds, each against the first.
+    """Time models on each set of feeds, each against the first.
 
-    Without feeds, one set is generated, with these `sizes` for named dims and these `shapes` for
-    whole inputs. The cpu clock, which needs `threads=1`, leaves out time lost to other processes.
+    Args:
+        models: Paths, protos, loaded models or snapshots.
+        names: What to call them in the result.
+        feeds: Without any, one set is generated.
+        sizes: The sizes of named dims in generated feeds.
+        shapes: The shapes of whole inputs in generated feeds.
+        seconds: How long to time each set of feeds.
+        threads: 0 leaves the choice to the runtime.
+        provider: An execution provider of onnxruntime, or a backend.
+        level: How much onnxruntime optimizes the graph itself.
+        clock: The cpu clock, which needs `threads=1`, leaves out time lost to other processes.
+        profile: Whether to find the time by op too, which only onnxruntime tells.
+        custom_ops: Libraries of custom ops for onnxruntime.
+        backend: The runtime to time in. With several, each model is timed in each.
+
+    Raises:
+        UsageError: The request is wrong, or a runtime is not installed.
+        RunError: A model does not run.
     """
     runtime = Runtime(level, threads, provider, tuple(map(str, custom_ops)))
+    runtimes = _runtimes(runtime, [backend] if isinstance(backend, str) else backend)
     _check_settings(runtime, clock, seconds)
+    versions = {
+        name: ort.__version__ if name == ONNXRUNTIME else backend_version(name) for name in runtimes
+    }
+    if profile and ONNXRUNTIME not in runtimes:
+        raise UsageError("only onnxruntime gives a profile")
     given = load_feeds(feeds)
     if given and (sizes or shapes):
         raise UsageError("sizes and shapes are for generated feeds, so leave them or the feeds out")
     runners = {
-        name: _runner(model, runtime)
+        name: _runner(model, runtime.reference)
         for name, model in zip(_names(models, names), models, strict=True)
     }
     workloads = share_given(runners, given) or [share_generated(runners, sizes or {}, shapes or {})]
     entrants = [
-        _Entrant(name, runner, [workload[index] for workload in workloads])
+        _Entrant(
+            f"{name} in {settings.backend}" if len(runtimes) > 1 else name,
+            _runner(runner, settings),
+            [workload[index] for workload in workloads],
+        )
         for index, (name, runner) in enumerate(runners.items())
+        for settings in runtimes.values()
     ]
     for entrant in entrants:
         entrant.try_out()
@@ -75,24 +105,37 @@ def bench(
     return Benchmark(
         tuple(Subject(e.name, e.runner.nbytes, statistics.median(e.loads)) for e in entrants),
         tuple(_workload(entrants, index, profile) for index in range(len(workloads))),
-        runtime,
+        entrants[0].runner.runtime,
         clock,
         ort.__version__,
+        versions,
     )
 
 
+def _runtimes(runtime: Runtime, backends: Sequence[str]) -> dict[str, Runtime]:
+    """The settings for each backend. A provider is onnxruntime's alone."""
+    return {
+        name: replace(runtime if name == ONNXRUNTIME else runtime.reference, backend=name)
+        for name in backends or [runtime.backend]
+    }
+
+
 class _FileRunner(Runner):
-    """Hands onnxruntime the file itself, so that nothing is copied and load times are real."""
+    """Hands the runtime the file itself, so that nothing is copied and load times are real."""
 
     def __init__(self, path: Path, runtime: Runtime) -> None:
         model = load(path)
         super().__init__(model, runtime)
-        self._path = path
+        self._given = path
         files = [path, *(data.path for data in model.data_files)]
         self.nbytes = sum(file.stat().st_size for file in files)
 
-    def _source(self, expose: Sequence[str]) -> bytes | Path:
-        return self._path if file_format(self._path) == "protobuf" else super()._source(expose)
+    @property
+    def _needs_file(self) -> bool:
+        return True
+
+    def _path(self, expose: Sequence[str]) -> Path:
+        return self._given if file_format(self._given) == "protobuf" else super()._path(expose)
 
 
 @dataclass
@@ -114,11 +157,10 @@ class _Entrant:
         finally:
             self.runner.close()
 
-    def open_session(self) -> Any:
-        start = time.perf_counter()
-        session = self.runner.open_session()
-        self.loads.append(time.perf_counter() - start)
-        return session
+    def profile(self, index: int) -> dict[str, float] | None:
+        """The time by op on these feeds, if the runtime tells it."""
+        has_profiler = self.runner.runtime.backend == ONNXRUNTIME
+        return profile_ops(self.runner, self.feeds[index]) if has_profiler else None
 
 
 def _measure(entrants: list[_Entrant], seconds: float, clock: Clock) -> None:
@@ -135,12 +177,16 @@ def _measure(entrants: list[_Entrant], seconds: float, clock: Clock) -> None:
 
 def _run_batch(group: list[_Entrant], seconds: float, clock: Clock) -> None:
     # Each batch has new sessions, because one session can be lucky for all its life.
-    sessions = [entrant.open_session() for entrant in group]
+    runners = [entrant.runner for entrant in group]
+    for entrant in group:
+        entrant.loads.append(entrant.runner.load())
     for index, feeds in enumerate(zip(*(entrant.feeds for entrant in group), strict=True)):
-        time_sessions(sessions, feeds, 0)  # The first runs plan and allocate memory.
-        samples = time_sessions(sessions, feeds, seconds, clock)
+        time_sessions(runners, feeds, 0)  # The first runs plan and allocate memory.
+        samples = time_sessions(runners, feeds, seconds, clock)
         for entrant, batch in zip(group, samples, strict=True):
             entrant.batches.setdefault(index, []).append(batch)
+    for runner in runners:
+        runner.close()
 
 
 def _workload(entrants: list[_Entrant], index: int, profile: bool) -> Workload:
@@ -150,7 +196,7 @@ def _workload(entrants: list[_Entrant], index: int, profile: bool) -> Workload:
             entrant.name,
             tuple(itertools.chain.from_iterable(entrant.batches[index])),
             None if entrant is first else SpeedUp.of(first.batches[index], entrant.batches[index]),
-            profile_ops(entrant.runner, entrant.feeds[index]) if profile else None,
+            entrant.profile(index) if profile else None,
         )
         for entrant in entrants
     )
@@ -159,14 +205,14 @@ def _workload(entrants: list[_Entrant], index: int, profile: bool) -> Workload:
 
 
 def _check_settings(runtime: Runtime, clock: Clock, seconds: float) -> None:
-    for kind, name, known in ("level", runtime.level, get_args(Level)), ("clock", clock, CLOCKS):
-        if name not in known:
+    for kind, name, choices in ("level", runtime.level, Level), ("clock", clock, Clock):
+        if name not in (known := get_args(choices)):
             raise UsageError(f"there is no {kind} {name!r}.{did_you_mean(name, known)}")
     if not 0 <= runtime.threads <= _MOST_THREADS:
         raise UsageError(f"threads must be 1 to {_MOST_THREADS}, or 0 for the runtime's choice")
     if not 0 <= seconds < math.inf:
         raise UsageError("seconds must be a finite number that is not negative")
-    if clock == "cpu" and (runtime.threads, runtime.provider) != (1, Runtime.provider):
+    if clock == "cpu" and not runtime.has_cpu_clock:
         raise UsageError("the cpu clock sees one thread only, so it needs one thread on the CPU")
     runtime.session_options()
 

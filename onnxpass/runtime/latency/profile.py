@@ -8,8 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from onnxpass.runtime.feeds import Feeds
-from onnxpass.runtime.latency.timing import as_arrays
-from onnxpass.runtime.runner import Runner
+from onnxpass.runtime.runner import Runner, as_arrays
 
 _RUNS = 8
 # The nodes of their bodies are reported too, and must not count twice.

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from onnxpass._version import FORMAT_VERSION
-from onnxpass.runtime.latency.timing import CONFIDENCE, Clock, SpeedUp
-from onnxpass.runtime.runner import Runtime
+from onnxpass.runtime.latency.timing import CONFIDENCE, SpeedUp
+from onnxpass.runtime.runner import Clock, Runtime
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,15 @@ class Benchmark:
     runtime: Runtime
     clock: Clock
     onnxruntime_version: str
+    backends: Mapping[str, str] = field(default_factory=dict)
+    """The version of each runtime that was timed, by the name of its backend."""
 
     def to_json(self) -> dict[str, Any]:
         """Plain data, as `--json` prints it. Times are in seconds."""
         return {
             "format_version": FORMAT_VERSION,
             "onnxruntime_version": self.onnxruntime_version,
+            "backends": dict(self.backends),
             "provider": self.runtime.provider,
             "threads": self.runtime.threads,
             "level": self.runtime.level,

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
-
-import numpy as np
+from typing import Any, Literal
 
 from onnxpass.errors import UsageError
 from onnxpass.runtime.feeds import Feeds
-
-Clock: TypeAlias = Literal["wall", "cpu"]
+from onnxpass.runtime.local import CLOCKS
+from onnxpass.runtime.measure import time_run
+from onnxpass.runtime.runner import Clock, Runner, as_arrays
 
 CONFIDENCE = 0.99
-CLOCKS = {"wall": time.perf_counter, "cpu": time.thread_time}
 
 # Student's t for a two-sided interval of that confidence, by the number of batches.
 _T = {2: 63.657, 3: 9.925, 4: 5.841, 5: 4.604, 6: 4.032, 7: 3.707, 8: 3.499}
 # Two copies of one model stay this far apart for a whole process, through where their pages lie.
 _BIAS = 0.01
-# A coarse clock may read no time at all, of which there is no ratio.
-_TICK = 1e-9
-# Beside a run this long, refilling the caches does not show.
-_LONG_RUN_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -73,32 +68,26 @@ def time_sessions(
     *,
     warm: bool = False,
 ) -> list[list[float]]:
-    """One batch: the seconds that each `InferenceSession` takes on its feeds, round by round.
+    """One batch: the seconds that each session takes on its feeds, round by round.
 
-    A round runs the sessions in random order, and at least one round is made. The cpu clock
-    counts the calling thread alone, so it suits only sessions of one thread. `warm` says that the
-    sessions have run on these feeds before, so that their first runs count too.
+    Args:
+        sessions: `Runner`s, in any backend, or onnxruntime's `InferenceSession`s.
+        feeds: One set for each session.
+        seconds: How long to go on. A round runs all in random order, and at least one is made.
+        clock: The cpu clock suits only sessions of one thread.
+        warm: Whether the sessions have run on these feeds before, so that first runs count too.
     """
-    now = CLOCKS[clock]
-
-    def timed(session: Any, arrays: dict[str, Any]) -> float:
-        start = now()
-        session.run(None, arrays)
-        return max(now() - start, _TICK)
-
     samples: list[list[float]] = [[] for _ in sessions]
     entries = list(zip(sessions, map(as_arrays, feeds), samples, strict=True))
     order, deadline = random.Random(), time.monotonic() + seconds
     while not samples[0] or time.monotonic() < deadline:
         order.shuffle(entries)
         for session, arrays, times in entries:
-            first = timed(session, arrays)
-            # A short run counts only after one that refills the caches, which the others emptied.
-            counts = first >= _LONG_RUN_SECONDS and (warm or times)
-            times.append(first if counts else timed(session, arrays))
+            times.append(_time(session, arrays, clock, warm=warm or bool(times)))
     return samples
 
 
-def as_arrays(feeds: Feeds) -> dict[str, Any]:
-    """The feeds as a session takes them, which is without numpy scalars."""
-    return {k: np.asarray(v) if isinstance(v, np.generic) else v for k, v in feeds.items()}
+def _time(session: Any, feeds: Feeds, clock: Clock, *, warm: bool) -> float:
+    if isinstance(session, Runner):
+        return session.time(feeds, clock, warm=warm)
+    return time_run(functools.partial(session.run, None, feeds), CLOCKS[clock], warm=warm)

@@ -1,0 +1,1 @@
+"""The built-in backends. Each module is one, and imports its runtime."""
