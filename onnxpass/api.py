@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import onnx
 
-from onnxpass import dims
+from onnxpass import dims, ops
 from onnxpass.analysis.facts import Facts, NotKnown, Site, infers
 from onnxpass.analysis.layout import slice_extent
 from onnxpass.analysis.reshaping import reshape_outcome
@@ -22,6 +22,7 @@ from onnxpass.errors import (
     VerificationError,
     did_you_mean,
 )
+from onnxpass.excerpt import excerpt
 from onnxpass.inspection.difference import Diff, diff
 from onnxpass.inspection.faults import Fault, check
 from onnxpass.inspection.overview import Info, info
@@ -36,6 +37,7 @@ from onnxpass.pipeline.manager import Context, run
 from onnxpass.pipeline.passes import Edit, Pass, Repeat, RulePass
 from onnxpass.pipeline.registry import Registry, registry
 from onnxpass.pipeline.result import Hooks, Result, Step
+from onnxpass.pipeline.targets import Target
 from onnxpass.pipeline.text import parse_pipeline
 from onnxpass.report.listing import to_text
 from onnxpass.report.page import Report
@@ -96,6 +98,7 @@ __all__ = [
     "Site",
     "SpeedUp",
     "Step",
+    "Target",
     "Tensor",
     "TensorType",
     "Tolerance",
@@ -112,12 +115,14 @@ __all__ = [
     "did_you_mean",
     "diff",
     "dims",
+    "excerpt",
     "from_keras",
     "infers",
     "info",
     "load",
     "oldest_ir_version",
     "op",
+    "ops",
     "optimize",
     "optional",
     "parse_pipeline",

@@ -12,11 +12,12 @@ from typing import TypeAlias
 import onnx
 
 import onnxpass
+from onnxpass import ops
 from onnxpass.analysis import declarations
 from onnxpass.analysis.inference import Inference
 from onnxpass.errors import InvalidModelError, UsageError
 from onnxpass.io import write
-from onnxpass.io.check import lower_checked, node_fault
+from onnxpass.io.check import lower_checked
 from onnxpass.io.external import DataFile, TensorReader
 from onnxpass.io.lift import ReadTensor, lift
 from onnxpass.io.lower import MAX_PROTO_BYTES, lower
@@ -62,7 +63,7 @@ class Model(Module):
 
     def fault(self, node: Node) -> str | None:
         """Why a node does not fit its op's schema, given the inferred types, if it does not."""
-        return node_fault(node, self.inference.frame)
+        return ops.fault(node)
 
     def transform_proto(self, transform: Callable[[onnx.ModelProto], onnx.ModelProto]) -> None:
         """Replace the model by what a function makes of its proto, as one undoable change.

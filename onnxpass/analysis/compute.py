@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxpass import dims
-from onnxpass.analysis.facts import Facts, NotKnown, Site, axis_of, broadcast_shapes, infers
+from onnxpass import dims, ops
+from onnxpass.analysis.facts import (
+    Facts,
+    NotKnown,
+    Site,
+    axis_of,
+    broadcast_shapes,
+    infers_if_valid,
+)
 from onnxpass.dims import Dim
 from onnxpass.ir.attributes import constant_tensor
-from onnxpass.ir.types import DType
+from onnxpass.ir.types import DType, Shape
+from onnxpass.ops import Trait, contrib
+from onnxpass.ops.axes import NoRule
+from onnxpass.ops.layers import einsum_equation
 
 
-@infers("Constant")
+@infers_if_valid("Constant")
 def _constant(site: Site) -> Facts:
     tensor = constant_tensor(site.attributes)
     if tensor is None:
@@ -19,21 +29,50 @@ def _constant(site: Site) -> Facts:
     return Facts.of_constant(tensor)
 
 
-@infers("MatMul", "MatMulInteger")
+@infers_if_valid("MatMul", "MatMulInteger")
 def _matmul(site: Site) -> Facts:
     a, b = site.inputs[:2]
-    dtype = a.dtype if site.node.op_type == "MatMul" else DType.INT32
+    return Facts.of(a.dtype if site.node.is_op("MatMul") else DType.INT32, _product_shape(a, b))
+
+
+def _product_shape(a: Facts, b: Facts) -> Shape:
     columns = b.shape[-1:] if len(b.shape) > 1 else ()
-    return Facts.of(
-        dtype, broadcast_shapes([a.shape[:-2], b.shape[:-2]]) + a.shape[-2:-1] + columns
-    )
+    return broadcast_shapes([a.shape[:-2], b.shape[:-2]]) + a.shape[-2:-1] + columns
 
 
-@infers("Gemm")
+@infers_if_valid("Gemm")
 def _gemm(site: Site) -> Facts:
     a, b = site.inputs[:2]
     rows, columns = bool(site.attribute("transA")), not site.attribute("transB")
     return Facts.of(a.dtype, (a.shape[rows], b.shape[columns]))
+
+
+@infers_if_valid("Einsum")
+def _einsum(site: Site) -> Facts:
+    try:
+        equation = einsum_equation(site.attribute("equation"))
+        [shape] = equation.result_shapes([facts.known_shape for facts in site.inputs], site.node)
+    except NoRule:
+        return Facts.of(site.inputs[0].dtype, None)
+    return Facts.of(site.inputs[0].dtype, site.filled(shape))
+
+
+@infers_if_valid("MatMulIntegerToFloat", "DynamicQuantizeMatMul", domain=contrib.DOMAIN)
+def _quantized_matmul(site: Site) -> Facts:
+    return Facts.of(site.inputs[2].dtype, _product_shape(*site.inputs[:2]))
+
+
+@infers_if_valid("MatMulNBits", domain=contrib.DOMAIN)
+def _low_bit_matmul(site: Site) -> Facts:
+    return Facts.of(site.inputs[0].dtype, (*site.inputs[0].shape[:-1], site.attributes["N"]))
+
+
+@infers_if_valid("MultiHeadAttention", domain=contrib.DOMAIN)
+def _multi_head_attention(site: Site) -> Facts:
+    query, _, values = site.inputs[:3]
+    (batch, length, _), sizes = query.shape, values.shape
+    width = sizes[2] if len(sizes) == 3 else sizes[1] * sizes[3]
+    return Facts.of(query.dtype, (batch, length, width))
 
 
 def _window(site: Site, kernel: list[Dim]) -> list[tuple[Dim, Dim, int, int]]:
@@ -49,7 +88,7 @@ def _window(site: Site, kernel: list[Dim]) -> list[tuple[Dim, Dim, int, int]]:
     return list(zip(site.inputs[0].shape[2:], spans, strides, padding, strict=True))
 
 
-@infers("Conv", "ConvInteger")
+@infers_if_valid("Conv", "ConvInteger")
 def _conv(site: Site) -> Facts:
     x, weight = site.inputs[:2]
     same = site.attribute("auto_pad").startswith("SAME")
@@ -61,7 +100,7 @@ def _conv(site: Site) -> Facts:
     return Facts.of(dtype, (x.shape[0], weight.shape[0], *sizes))
 
 
-@infers("ConvTranspose")
+@infers_if_valid("ConvTranspose")
 def _conv_transpose(site: Site) -> Facts:
     x, weight = site.inputs[:2]
     window = _window(site, list(weight.shape[2:]))
@@ -77,30 +116,30 @@ def _conv_transpose(site: Site) -> Facts:
     return Facts.of(x.dtype, (x.shape[0], weight.shape[1] * site.attribute("group"), *sizes))
 
 
-@infers("MaxPool", "AveragePool", "LpPool")
+@infers_if_valid("MaxPool", "AveragePool", "LpPool")
 def _pool(site: Site) -> list[Facts]:
-    x = site.inputs[0]
+    x, is_same = site.inputs[0], site.attribute("auto_pad").startswith("SAME")
     sizes: list[Dim] = []
     for size, span, stride, padding in _window(site, site.dims("kernel_shape")):
         # Runtimes differ on a last window that starts in the padding, and on one that does not
         # fit at all, where C++ rounds a negative quotient up.
         slack = size + padding - span
-        plain = not site.attribute("ceil_mode") and not site.attribute("auto_pad").startswith(
-            "SAME"
-        )
+        plain = not site.attribute("ceil_mode") and not is_same
         if plain and (stride == 1 or dims.known_le(0, slack)):
             sizes.append(slack // stride + 1)
         elif isinstance(slack, int) and slack >= 0 and not padding and dims.known_le(stride, span):
-            if site.attribute("auto_pad") != "NOTSET":
-                raise NotKnown
-            sizes.append((slack + stride - 1) // stride + 1)
+            is_dilated = set(site.ints("dilations")) - {1}
+            if is_same and is_dilated:  # onnxruntime pads as if the window were not dilated.
+                sizes.append(site.fresh(len(sizes)))
+            else:
+                sizes.append(((size if is_same else slack + stride) + stride - 1) // stride)
         else:
             sizes.append(site.fresh(len(sizes)))
     shape = (*x.shape[:2], *sizes)
     return [Facts.of(x.dtype, shape), Facts.of(DType.INT64, shape)]
 
 
-@infers("Resize", "Upsample")
+@infers_if_valid("Resize", "Upsample")
 def _resize(site: Site) -> Facts:
     x, scales = site.inputs[0], site.operand("scales")
     shape = list(x.shape)
@@ -127,10 +166,7 @@ def _resize(site: Site) -> Facts:
     return Facts.of(x.dtype, shape)
 
 
-@infers(
-    *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean"),
-    *("ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare"),
-)
+@infers_if_valid(*ops.named(Trait.REDUCING))
 def _reduce(site: Site) -> Facts:
     x, keep = site.inputs[0], site.attribute("keepdims")
     axes = tuple(axis_of(axis, len(x.shape)) for axis in site.ints("axes"))
@@ -144,7 +180,7 @@ def _reduce(site: Site) -> Facts:
     return Facts.of(x.dtype, [1 if axis in axes else x.shape[axis] for axis in kept])
 
 
-@infers("NonZero")
+@infers_if_valid("NonZero")
 def _nonzero(site: Site) -> Facts:
     # For a scalar, onnx gives no rows and onnxruntime gives one.
     return Facts.of(DType.INT64, (len(site.inputs[0].shape) or site.fresh(0), site.fresh(1)))

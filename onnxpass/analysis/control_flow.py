@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from onnxpass import dims
-from onnxpass.analysis.facts import Facts, Site, agreed, axis_of
+from onnxpass.analysis.facts import Facts, NotKnown, Site, agreed, axis_of
 from onnxpass.ir.graph import Graph
 from onnxpass.ir.types import DType, OtherType, TensorType, type_from_proto
 
@@ -27,6 +27,7 @@ def join(a: Facts, b: Facts, key: str) -> Facts:
 
 def body_inputs(site: Site, body: Graph, run: RunBody) -> list[Facts]:
     """What holds for a body's inputs in every iteration."""
+    _require_counts(site)
     declared = [Facts(type_from_proto(value.declared)) for value in body.inputs]
     if site.node.is_op("Loop"):
         # onnxruntime gives these two the rank that the body declares.
@@ -48,10 +49,11 @@ def body_inputs(site: Site, body: Graph, run: RunBody) -> list[Facts]:
 
 def owner_outputs(site: Site, outputs_of: Callable[[Graph], list[Facts]]) -> list[Facts]:
     """The facts of the outputs of a node that has bodies."""
+    _require_counts(site)
     if site.node.is_op("If"):
         yes, no = (outputs_of(site.attributes[name]) for name in ("then_branch", "else_branch"))
         condition = site.inputs[0].contents
-        if condition is not None and isinstance(condition.item(), int):
+        if condition is not None and condition.size == 1 and isinstance(condition.item(), int):
             return yes if condition.item() else no
         return [join(*pair, f"{site.key}.{i}") for i, pair in enumerate(zip(yes, no, strict=True))]
     if site.node.is_op("Loop"):
@@ -65,11 +67,33 @@ def owner_outputs(site: Site, outputs_of: Callable[[Graph], list[Facts]]) -> lis
         body = site.attributes["body"]
         results, states = outputs_of(body), len(site.inputs) - site.attributes["num_scan_inputs"]
         scanned = zip(site.inputs[states:], _scan_input_axes(site), strict=True)
-        length = agreed([*(f.shape[axis] for f, axis in scanned if f.known_shape), site.fresh(0)])
+        lengths = (f.shape[axis_of(axis, len(f.shape))] for f, axis in scanned if f.known_shape)
+        length = agreed([*lengths, site.fresh(0)])
         axes = site.ints("scan_output_axes", [0] * (len(results) - states))
         stacks = [_stack(site, body, results[i], i, length, a) for i, a in enumerate(axes, states)]
         return [Facts(facts.type) for facts in site.inputs[:states]] + stacks
     return []
+
+
+def _require_counts(site: Site) -> None:
+    """Raise `NotKnown` unless the node and its bodies agree on how many values they pass."""
+    node, operands = site.node, len(site.inputs)
+    counts = [len(body.outputs) for body in node.bodies]
+    if node.is_op("If"):
+        fits = operands == 1 and {"then_branch", "else_branch"} <= site.attributes.keys()
+        fits = fits and counts[0] == counts[1]
+    elif node.is_op("Loop"):
+        fits = "body" in site.attributes and counts[0] >= operands - 1
+    elif _is_scan(site):
+        scanned = site.attributes.get("num_scan_inputs", 0)
+        stacked = counts[0] - operands + scanned
+        fits = "body" in site.attributes and 0 < scanned <= operands and stacked >= 0
+        fits = fits and len(_scan_input_axes(site)) == scanned
+        fits = fits and len(site.ints("scan_output_axes")) in (0, stacked)
+    else:
+        fits = True
+    if not fits:
+        raise NotKnown
 
 
 def _is_scan(site: Site) -> bool:

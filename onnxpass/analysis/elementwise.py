@@ -9,12 +9,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxpass import dims
-from onnxpass.analysis.facts import TRACKED_DTYPES, Facts, NotKnown, Site, broadcast_shapes, infers
+from onnxpass import dims, ops
+from onnxpass.analysis.facts import (
+    TRACKED_DTYPES,
+    Facts,
+    NotKnown,
+    Site,
+    broadcast_shapes,
+    infers_if_valid,
+)
 from onnxpass.dims import Dim
 from onnxpass.ir.types import DType
+from onnxpass.ops import Trait, contrib
 
-_PREDICATES = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+_PREDICATES = ops.named(Trait.COMPARING)
 
 
 def _decide(yes: bool, no: bool) -> int:
@@ -75,11 +83,13 @@ _ON_DIMS: dict[str, Callable[..., Dim]] = {
 _RING_OPS = frozenset({"Add", "Sub", "Mul", "Neg", "Where"})
 
 
-@infers(*_ON_DIMS, "Xor", "Pow", "Sum", "Mean")
+@infers_if_valid(*_ON_DIMS, "Xor", "Pow", "PRelu", "Sum", "Mean")
 def _broadcasting(site: Site) -> Facts:
     op_type = site.node.op_type
     if site.attributes.get("broadcast"):  # Before opset 7, the second operand fits the first.
         raise NotKnown
+    if op_type == "PRelu" and site.node.graph.opsets[""] < 7:
+        return Facts(site.inputs[0].type)
     typed = site.inputs[1:] if op_type == "Where" else site.inputs
     dtype = DType.BOOL if op_type in _PREDICATES else typed[0].dtype
     if op_type not in _PREDICATES and op_type != "Pow":
@@ -120,7 +130,7 @@ def _fitting(dim: Dim, dtype: DType) -> Dim:
     return dim
 
 
-@infers("Cast", "CastLike")
+@infers_if_valid("Cast", "CastLike")
 def _cast(site: Site) -> Facts:
     source = site.inputs[0]
     dtype = site.inputs[1].dtype if len(site.inputs) > 1 else DType.of(site.attributes["to"])
@@ -137,16 +147,17 @@ def _truth(dim: Dim) -> int:
     return _decide(dims.known_different(dim, 0), dim == 0)
 
 
-@infers("Identity")
+@infers_if_valid("Identity")
 def _identity(site: Site) -> Facts:
     return site.inputs[0]
 
 
-@infers(
-    *("Ceil", "Clip", "Cos", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish"),
-    *("LeakyRelu", "Log", "LogSoftmax", "Reciprocal", "Relu", "Sigmoid", "Sin", "Softmax"),
-    *("Softplus", "Sqrt", "Tanh"),
-)
+_OTHERWISE = {*_ON_DIMS, "Cast", "Identity", "IsInf", "IsNaN", "RegexFullMatch"}
+
+
+@infers_if_valid(*set(ops.named(Trait.UNARY | Trait.SOFTMAX)) - _OTHERWISE)
+@infers_if_valid("SimplifiedLayerNormalization")
+@infers_if_valid("RotaryEmbedding", domain=contrib.DOMAIN)
 def _same_type(site: Site) -> Facts:
     """The schema would say the same, ten times slower."""
     return Facts(site.inputs[0].type)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -84,6 +85,10 @@ class Site:
         """A size about which nothing is known."""
         return dims.anonymous(f"{self.key}.{output}.{axis}")
 
+    def filled(self, shape: Iterable[Dim | None], output: int = 0) -> list[Dim]:
+        """`shape` with a fresh size for each None."""
+        return [self.fresh(axis, output) if dim is None else dim for axis, dim in enumerate(shape)]
+
     def attribute(self, name: str, default: Any = None) -> Any:
         """An attribute, or its schema's default, or `default`."""
         known = self.node.signature
@@ -120,10 +125,33 @@ RULES: dict[tuple[str, str], InferenceRule] = {}
 
 
 def infers(*op_types: str, domain: str = "") -> Callable[[InferenceRule], InferenceRule]:
-    """Register a function from a `Site` to the `Facts` of its output, or of each output."""
+    """Register a function from a `Site` to the `Facts` of its output, or of each output.
+
+    The function raises `NotKnown` where it cannot tell. Any other exception reaches the caller.
+    """
 
     def register(function: InferenceRule) -> InferenceRule:
         RULES.update({(domain, op_type): function for op_type in op_types})
+        return function
+
+    return register
+
+
+def infers_if_valid(*op_types: str, domain: str = "") -> Callable[[InferenceRule], InferenceRule]:
+    """As `infers`, for a function that may trip over a node which is not valid.
+
+    Models do hold such nodes, in branches that are never taken. Nothing is known of their results.
+    """
+
+    def register(function: InferenceRule) -> InferenceRule:
+        @functools.wraps(function)
+        def guarded(site: Site) -> Facts | Sequence[Facts]:
+            try:
+                return function(site)
+            except (LookupError, ValueError, ArithmeticError) as error:
+                raise NotKnown from error
+
+        infers(*op_types, domain=domain)(guarded)
         return function
 
     return register
@@ -139,8 +167,10 @@ def plain_ints(values: Iterable[Dim]) -> list[int]:
 
 
 def axis_of(axis: int, rank: int) -> int:
-    """An axis counted from the front. Raises IndexError if there is no such axis."""
-    return range(rank)[axis]
+    """An axis counted from the front. Raises `NotKnown` if there is no such axis."""
+    if not -rank <= axis < rank:
+        raise NotKnown
+    return axis % rank
 
 
 def agreed(candidates: Iterable[Dim]) -> Dim:

@@ -1,63 +1,90 @@
-"""Inference for any standard op, by the function that onnx has in its schema."""
+"""Inference for an op without a function of its own: by onnx's schema and the table's equation."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 
 import onnx
 
 from onnxpass import dims
-from onnxpass.analysis.facts import OMITTED, Facts, Site
+from onnxpass.analysis.facts import Facts, Site
 from onnxpass.dims import Dim
-from onnxpass.ir.attributes import attribute_to_proto
-from onnxpass.ir.tensors import SMALL_BYTES, Tensor
+from onnxpass.ir.tensors import Tensor
 from onnxpass.ir.types import DType, OtherType, TensorType, Type
+from onnxpass.ops.axes import Equation, NoRule
+from onnxpass.ops.table import Entry, Trait, entry_of
+from onnxpass.ops.validity import SCHEMA_ERRORS, infer_with_onnx
 
 _TRIAL_SIZE = 720
 
-SCHEMA_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError)
 
-
-def infer_by_schema(site: Site) -> list[Facts]:
-    """The facts of each output. Raises one of `SCHEMA_ERRORS` if onnx finds the node invalid."""
-    node, known = site.node, site.node.signature
-    given = {f"i{slot}": facts for slot, facts in enumerate(site.inputs) if facts is not OMITTED}
-    if known is None or node.bodies or not all(map(_is_typed, given.values())):
+def infer_without_rule(site: Site) -> list[Facts]:
+    """The facts of each output, as far as they can be trusted."""
+    entry = entry_of(site.node)
+    try:
+        results = _by_schema(site)
+    except SCHEMA_ERRORS:
         return []
-    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
-    proto.input.extend(f"i{slot}" * (f is not OMITTED) for slot, f in enumerate(site.inputs))
-    proto.output.extend(f"o{slot}" * bool(value) for slot, value in enumerate(node.outputs))
-    for name, value in site.attributes.items():
-        attribute_to_proto(proto.attribute.add(), name, value, known.attribute_kinds.get(name))
+    if entry is None:
+        # onnx's sizes are at times not the runtime's, and only the table's ops are tested for that.
+        return [_rank_only(facts, site, slot) for slot, facts in enumerate(results)]
+    if site.node.signature is None:
+        dtype = entry.dtype or (site.inputs[0].dtype if site.inputs else DType.UNDEFINED)
+        results = [Facts.of(dtype, None)] * site.node.output_count
+    shapes = _by_table(site, entry)
+    return [
+        _overlaid(facts, shapes[slot], site, slot) if slot < len(shapes) else facts
+        for slot, facts in enumerate(results)
+    ]
 
+
+def _by_table(site: Site, entry: Entry) -> Sequence[Sequence[Dim | None]]:
+    equation = entry.axes
+    if not isinstance(equation, Equation):
+        if Trait.ELEMENTWISE not in entry.traits:
+            return []
+        equation = Equation(",".join(["..."] * len(site.inputs)) + "->...")
+    try:
+        return equation.result_shapes([facts.known_shape for facts in site.inputs], site.node)
+    except NoRule:
+        return []
+
+
+def _overlaid(facts: Facts, shape: Sequence[Dim | None], site: Site, slot: int) -> Facts:
+    """`facts`, with the dims that the table tells."""
+    if not isinstance(facts.type, TensorType):
+        return facts
+    if facts.known_shape is not None and len(facts.shape) == len(shape):
+        shape = [old if new is None else new for old, new in zip(facts.shape, shape, strict=True)]
+    return Facts.of(facts.dtype, site.filled(shape, slot))
+
+
+def _rank_only(facts: Facts, site: Site, slot: int) -> Facts:
+    if facts.known_shape is None:
+        return facts
+    return Facts.of(facts.dtype, site.filled([None] * len(facts.shape), slot))
+
+
+def _by_schema(site: Site) -> list[Facts]:
     # Symbolic dims cross onnx's code as names, and are read back from those.
-    spellings: dict[Dim, str] = {}
+    names: dict[Dim, str] = {}
+    data = [_data(facts) for facts in site.inputs]
 
-    def spell(dim: Dim) -> str:
-        return spellings.setdefault(dim, f"\N{SECTION SIGN}{len(spellings)}")
+    def name_of(dim: Dim) -> str:
+        return names.setdefault(dim, f"\N{SECTION SIGN}{len(names)}")
 
-    data = {name: found.to_proto() for name, f in given.items() if (found := _small_data(f))}
-    opsets = [onnx.helper.make_opsetid(*entry) for entry in node.graph.opsets.items()]
+    def infer(types: Sequence[Type | None]) -> list[Facts]:
+        found = infer_with_onnx(site.node, site.attributes, types, data, name_of)
+        meanings = {name: dim for dim, name in names.items()}
+        return [_read(proto, meanings, site, slot) for slot, proto in enumerate(found)]
 
-    def infer(types: Mapping[str, Type | None]) -> list[Facts]:
-        protos = {
-            name: kind.to_proto(spell) if isinstance(kind, TensorType) else kind.proto
-            for name, kind in types.items()
-            if kind
-        }
-        found = onnx.shape_inference.infer_node_outputs(
-            known.schema, proto, protos, data, {}, opsets
-        )
-        meanings = {name: dim for dim, name in spellings.items()}
-        return [_read(found.get(f"o{i}"), meanings, site, i) for i in range(node.output_count)]
-
-    results = infer({name: facts.type for name, facts in given.items()})
-    new_sizes = _static_sizes(results) - _static_sizes(given.values()) - {1}
-    if not spellings or not new_sizes:
+    results = infer([facts.type for facts in site.inputs])
+    new_sizes = _static_sizes(results) - _static_sizes(site.inputs) - {1}
+    if not names or not new_sizes:
         return results
     # Some of onnx's functions read a symbolic dim as 0, which a trial with numbers shows up.
     try:
-        trial = infer({name: _with_trial_sizes(facts.type) for name, facts in given.items()})
+        trial = infer([_with_trial_sizes(facts.type) for facts in site.inputs])
     except SCHEMA_ERRORS:
         trial = [Facts()] * len(results)
     return [_confirmed(*pair, site, i) for i, pair in enumerate(zip(results, trial, strict=True))]
@@ -84,13 +111,9 @@ def _confirmed(facts: Facts, trial: Facts, site: Site, slot: int) -> Facts:
     return Facts.of(facts.dtype, shape)
 
 
-def _is_typed(facts: Facts) -> bool:
-    return isinstance(facts.type, OtherType) or bool(facts.dtype)
-
-
-def _small_data(facts: Facts) -> Tensor | None:
+def _data(facts: Facts) -> Tensor | None:
     if facts.tensor is not None:
-        return facts.tensor if facts.tensor.nbytes < SMALL_BYTES else None
+        return facts.tensor
     if facts.contents is not None and all(isinstance(dim, int) for dim in facts.contents.flat):
         return Tensor(facts.contents.astype(facts.dtype.numpy))
     return None

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -15,7 +14,7 @@ from onnxpass import dims
 # Importing these registers their rules.
 from onnxpass.analysis import compute, control_flow, elementwise, layout  # noqa: F401
 from onnxpass.analysis.facts import OMITTED, RULES, Facts, NotKnown, Site
-from onnxpass.analysis.generic import SCHEMA_ERRORS, infer_by_schema, without_sizes
+from onnxpass.analysis.generic import infer_without_rule, without_sizes
 from onnxpass.dims import Dim
 from onnxpass.ir import order
 from onnxpass.ir.attributes import AttributeRef
@@ -28,8 +27,12 @@ from onnxpass.ir.types import DType, OtherType, TensorType, Type, type_from_prot
 _MAX_NESTING = 4
 _MAX_UNKNOWN_ELEMENTS = 8
 
-# What a rule raises on a node that cannot run, such as one in a branch that is never taken.
-_INVALID_NODE = (NotKnown, LookupError, ValueError, ArithmeticError)
+
+class _Promise(NamedTuple):
+    """The type that a pass gave a custom op's result. It holds while the operands keep theirs."""
+
+    result: Type | None
+    operands: list[Type | None]
 
 
 class Frame:
@@ -41,6 +44,8 @@ class Frame:
         attributes: Mapping[str, Any] | None = None,
         nesting: int = 0,
     ) -> None:
+        self.contradicted: Collection[str] = ()
+        self.promised: Mapping[Value, _Promise] = {}
         self.known: dict[Value, Facts] = {}
         self.depths: dict[Value, int] = {}
         self.calls: set[Node] = set()
@@ -88,7 +93,7 @@ class Frame:
                 results = control_flow.body_inputs(self.site(owner), value.graph, self._try_body)
             else:
                 results = [self._source_facts(value)]
-        except _INVALID_NODE:
+        except NotKnown:
             pass
         for slot, target in enumerate(targets):
             if target is not None:
@@ -108,12 +113,15 @@ class Frame:
         if node.bodies:
             return control_flow.owner_outputs(site, self._outputs_of)
         if rule := RULES.get((node.domain, node.op_type)):
-            with contextlib.suppress(*_INVALID_NODE):
+            try:
                 found = rule(site)
                 return [found] if isinstance(found, Facts) else found
-        with contextlib.suppress(*SCHEMA_ERRORS):
-            return infer_by_schema(site)
-        return []
+            except NotKnown:
+                pass
+            except Exception as error:
+                error.add_note(f"This happened while inferring the types of {node}.")
+                raise
+        return infer_without_rule(site)
 
     def _outputs_of(self, graph: Graph) -> list[Facts]:
         return [self.facts(output.value) for output in graph.outputs]
@@ -137,12 +145,26 @@ class Frame:
             stated = type_from_proto(value.declared, f"in{value.id}") if binding else None
             if isinstance(stated, OtherType):
                 return Facts(OtherType(without_sizes(stated.proto)))
-            return Facts(stated)
+            return Facts(self._without_doubtful_names(stated, value))
         if isinstance(stored, onnx.SparseTensorProto):
             return Facts.of(DType(stored.values.data_type), stored.dims)
         return Facts.of_constant(stored) if isinstance(stored, Tensor) else Facts()
 
+    def _without_doubtful_names(self, stated: TensorType | None, value: Value) -> Type | None:
+        """Exporters write [1, dynamic, dynamic] for sizes that differ, and feeds can show more."""
+        if stated is None or stated.shape is None:
+            return stated
+        shape = list(stated.shape)
+        for axis, dim in enumerate(stated.shape):
+            is_doubtful = stated.shape.count(dim) > 1 or str(dim) in self.contradicted
+            if is_doubtful and not isinstance(dim, int):
+                shape[axis] = dims.anonymous(f"in{value.id}.{axis}")
+        return TensorType(stated.dtype, tuple(shape))
+
     def _complete(self, value: Value, facts: Facts) -> Facts:
+        promise = self.promised.get(value)
+        if promise and promise.operands == _operand_types(value):
+            facts = Facts(promise.result)
         if facts is OMITTED or isinstance(facts.type, OtherType):
             return facts
         if not facts.dtype:
@@ -168,7 +190,9 @@ class Inference:
     """The facts of a model's values, kept true as the model changes."""
 
     def __init__(self, module: Module) -> None:
-        self.frame = Frame()
+        self._contradicted: set[str] = set()
+        self._promised: dict[Value, _Promise] = {}
+        self.forget()
         module.journal.listeners.append(self._on_change)
 
     def type_of(self, value: Value) -> Type | None:
@@ -188,6 +212,20 @@ class Inference:
     def forget(self) -> None:
         """Drop every fact."""
         self.frame = Frame()
+        self.frame.contradicted, self.frame.promised = self._contradicted, self._promised
+
+    def distrust(self, names: Collection[str]) -> None:
+        """From now on, do not take two dims for equal because both have one of these names."""
+        if not self._contradicted.issuperset(names):
+            self._contradicted.update(names)
+            self.forget()
+
+    def trust(self, value: Value, stated: Type | None) -> None:
+        """Believe a type that is stated now, if `value` is the result of a custom op."""
+        node = value.producer
+        if node and not (node.signature or node.graph.module.callee(node)):
+            self._promised[value] = _Promise(stated, _operand_types(value))
+            self._on_change(value)
 
     def _on_change(self, subject: object) -> None:
         known = self.frame.known
@@ -206,6 +244,10 @@ class Inference:
             if known.pop(value, None) is not None:
                 for user in value.graph.topology.targets(value):
                     stale += _affected(user)
+
+
+def _operand_types(result: Value) -> list[Type | None]:
+    return [value.type for value in result.producer.operands] if result.producer else []
 
 
 def _needs(value: Value) -> list[Value]:

@@ -17,7 +17,7 @@ from onnxpass.analysis.facts import (
     agreed,
     axis_of,
     broadcast_shapes,
-    infers,
+    infers_if_valid,
     plain_ints,
 )
 from onnxpass.analysis.reshaping import reshape_result
@@ -47,23 +47,23 @@ def _is_small(shape: Sequence[Dim]) -> bool:
     )
 
 
-@infers("Shape")
+@infers_if_valid("Shape")
 def _shape(site: Site) -> Facts:
     shape = site.inputs[0].shape[site.attribute("start", 0) : site.attribute("end")]
     return Facts.holding(DType.INT64, [dims.as_size(dim) for dim in shape])
 
 
-@infers("Size")
+@infers_if_valid("Size")
 def _size(site: Site) -> Facts:
     return Facts.holding(DType.INT64, dims.product(site.inputs[0].shape))
 
 
-@infers("Reshape")
+@infers_if_valid("Reshape")
 def _reshape(site: Site) -> Facts:
     source, target = site.inputs[0], tuple(site.dims("shape"))
     old, allowzero = source.known_shape, bool(site.attribute("allowzero"))
     if old is not None and (usual := reshape_result(old, target, allowzero)) is not None:
-        return _reshaped(source, [site.fresh(a) if d is None else d for a, d in enumerate(usual)])
+        return _reshaped(source, site.filled(usual))
     return _reshaped(
         source,
         [
@@ -73,13 +73,13 @@ def _reshape(site: Site) -> Facts:
     )
 
 
-@infers("Flatten")
+@infers_if_valid("Flatten")
 def _flatten(site: Site) -> Facts:
     source, axis = site.inputs[0], site.attribute("axis")
     return _reshaped(source, [dims.product(source.shape[:axis]), dims.product(source.shape[axis:])])
 
 
-@infers("Squeeze")
+@infers_if_valid("Squeeze")
 def _squeeze(site: Site) -> Facts:
     source = site.inputs[0]
     axes = {axis_of(axis, len(source.shape)) for axis in site.ints("axes")}
@@ -92,7 +92,7 @@ def _squeeze(site: Site) -> Facts:
     return _reshaped(source, [dim for axis, dim in enumerate(source.shape) if axis not in axes])
 
 
-@infers("Unsqueeze")
+@infers_if_valid("Unsqueeze")
 def _unsqueeze(site: Site) -> Facts:
     shape, axes = list(site.inputs[0].shape), site.ints("axes")
     for axis in sorted(axis_of(axis, len(shape) + len(axes)) for axis in axes):
@@ -100,7 +100,7 @@ def _unsqueeze(site: Site) -> Facts:
     return _reshaped(site.inputs[0], shape)
 
 
-@infers("Transpose")
+@infers_if_valid("Transpose")
 def _transpose(site: Site) -> Facts:
     source = site.inputs[0]
     perm = site.ints("perm") or range(len(source.shape))[::-1]
@@ -111,7 +111,7 @@ def _transpose(site: Site) -> Facts:
     return Facts.of(source.dtype, [source.shape[axis] for axis in perm])
 
 
-@infers("Concat")
+@infers_if_valid("Concat")
 def _concat(site: Site) -> Facts:
     parts, dtype = site.inputs, site.inputs[0].dtype
     if any(part.dtype not in (dtype, DType.UNDEFINED) for part in parts):
@@ -128,7 +128,7 @@ def _concat(site: Site) -> Facts:
     return Facts.of(dtype, shape)
 
 
-@infers("Split")
+@infers_if_valid("Split")
 def _split(site: Site) -> list[Facts]:
     source, count = site.inputs[0], site.node.output_count
     axis = axis_of(site.attribute("axis", 0), len(source.shape))
@@ -142,7 +142,7 @@ def _split(site: Site) -> list[Facts]:
     return [Facts.of(source.dtype, (*before, size, *after)) for size in _sizes(sizes)]
 
 
-@infers("Gather")
+@infers_if_valid("Gather")
 def _gather(site: Site) -> Facts:
     source, indices = site.inputs
     axis = axis_of(site.attribute("axis"), len(source.shape))
@@ -153,7 +153,7 @@ def _gather(site: Site) -> Facts:
     return Facts.of(source.dtype, source.shape[:axis] + indices.shape + source.shape[axis + 1 :])
 
 
-@infers("Slice")
+@infers_if_valid("Slice")
 def _slice(site: Site) -> Facts:
     source = site.inputs[0]
     shape, contents = list(source.shape), source.contents
@@ -210,7 +210,7 @@ def slice_extent(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
     return first, dims.maximum((first - last - step - 1) // -step, 0)
 
 
-@infers("Expand")
+@infers_if_valid("Expand")
 def _expand(site: Site) -> Facts:
     source = site.inputs[0]
     shape = broadcast_shapes([source.shape, tuple(_sizes(site.dims("shape")))])
@@ -219,13 +219,13 @@ def _expand(site: Site) -> Facts:
     return Facts.of(source.dtype, shape)
 
 
-@infers("Tile")
+@infers_if_valid("Tile")
 def _tile(site: Site) -> Facts:
     source, repeats = site.inputs[0], _sizes(site.dims("repeats"))
     return Facts.of(source.dtype, [a * b for a, b in zip(source.shape, repeats, strict=True)])
 
 
-@infers("ConstantOfShape")
+@infers_if_valid("ConstantOfShape")
 def _constant_of_shape(site: Site) -> Facts:
     shape, fill = _sizes(site.dims("input")), site.attributes.get("value")
     if fill is not None and fill.dtype in TRACKED_DTYPES and _is_small(shape):
@@ -233,7 +233,7 @@ def _constant_of_shape(site: Site) -> Facts:
     return Facts.of(DType.FLOAT32 if fill is None else fill.dtype, shape)
 
 
-@infers("Range")
+@infers_if_valid("Range")
 def _range(site: Site) -> Facts:
     [start], [limit], [delta] = site.dims("start"), site.dims("limit"), site.ints("delta")
     span = limit - start if delta > 0 else start - limit
@@ -243,7 +243,7 @@ def _range(site: Site) -> Facts:
     return Facts.of(site.inputs[0].dtype, [count])
 
 
-@infers("Pad")
+@infers_if_valid("Pad")
 def _pad(site: Site) -> Facts:
     shape, pads = list(site.inputs[0].shape), site.dims("pads")
     axes = site.ints("axes", range(len(shape)))

@@ -6,13 +6,12 @@ import warnings
 
 import onnx
 
-from onnxpass.analysis.facts import NotKnown
-from onnxpass.analysis.generic import SCHEMA_ERRORS, infer_by_schema
-from onnxpass.analysis.inference import Frame
+from onnxpass import ops
 from onnxpass.errors import InvalidModelError, OnnxpassWarning, one_line
 from onnxpass.io.lower import Skeleton, lower
 from onnxpass.ir.graph import Node
 from onnxpass.ir.module import Module
+from onnxpass.ops.validity import SCHEMA_ERRORS
 
 
 def lower_checked(module: Module) -> Skeleton:
@@ -54,21 +53,7 @@ def checker_fault(proto: onnx.ModelProto) -> str | None:
 
 def node_faults(module: Module) -> dict[Node, str]:
     """Each node that does not fit its schema, given the inferred types of its inputs."""
-    frame = Frame()
-    return {node: fault for node in module.walk() if (fault := node_fault(node, frame))}
-
-
-def node_fault(node: Node, frame: Frame) -> str | None:
-    """Why `node` does not fit its schema, if it does not."""
-    if node.signature is None and not node.domain and not node.graph.module.callee(node):
-        return f"opset {node.graph.opsets.get('')} has no op {node.op_type}"
-    try:
-        infer_by_schema(frame.site(node))
-    except NotKnown:
-        return None
-    except SCHEMA_ERRORS as error:
-        return one_line(error)
-    return None
+    return {node: fault for node in module.walk() if (fault := ops.fault(node))}
 
 
 def _blamed(node: Node) -> str:

@@ -10,25 +10,11 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from onnxpass import ops
 from onnxpass.ir.graph import Node, Value
 from onnxpass.ir.tensors import SMALL_BYTES
 from onnxpass.rewrite.patterns import AnyOf, Guarded, Literal, Omittable, Op, Pattern, Var
 
-_COMMUTATIVE = frozenset(
-    {
-        "Add",
-        "And",
-        "BitwiseAnd",
-        "BitwiseOr",
-        "BitwiseXor",
-        "Equal",
-        "Max",
-        "Min",
-        "Mul",
-        "Or",
-        "Xor",
-    }
-)
 _ROUNDING_STEPS = 2
 
 
@@ -120,8 +106,8 @@ class Matcher:
         count = len(pattern.inputs)
         inputs = (*node.inputs, *[None] * count)[:count]
         yield from self._each(pattern.inputs, inputs, settled)
-        swappable = count == node.input_count == 2 and node.op_type in _COMMUTATIVE
-        if swappable and not node.attributes and not node.domain:
+        swappable = count == node.input_count == 2 and ops.has(node, ops.Trait.COMMUTATIVE)
+        if swappable:
             yield from self._each(pattern.inputs, inputs[::-1], settled)
 
     def _each(

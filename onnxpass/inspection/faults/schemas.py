@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 
 import onnx
 
 from onnxpass import dims
-from onnxpass.analysis.facts import NotKnown
-from onnxpass.analysis.generic import SCHEMA_ERRORS, infer_by_schema
-from onnxpass.analysis.inference import Frame
-from onnxpass.errors import did_you_mean, one_line
+from onnxpass.errors import did_you_mean
 from onnxpass.inspection.faults.fault import EXPORT_AGAIN, Fault
 from onnxpass.ir.graph import Node, Value
 from onnxpass.ir.types import TensorType, Type, type_from_proto, types_conflict
 from onnxpass.model import Model
+from onnxpass.ops import validity
 
 _INSERT_CASTS = "`onnxpass insert-casts IN -o OUT` (the pass insert_casts) adds the Casts."
 _INFER_SHAPES = "`onnxpass infer-shapes IN -o OUT` (the pass infer_shapes) states it anew."
@@ -23,11 +20,7 @@ _INFER_SHAPES = "`onnxpass infer-shapes IN -o OUT` (the pass infer_shapes) state
 
 def node_faults(model: Model) -> dict[Node, Fault]:
     """The first fault of each node that has one."""
-    frame = Frame()
-    found = (
-        (node, _unknown_op(model, node) or _wrong_dtypes(node) or _misfit(node, frame))
-        for node in model.walk()
-    )
+    found = ((node, _unknown_op(node) or _invalid(node)) for node in model.walk())
     return {node: fault for node, fault in found if fault}
 
 
@@ -71,12 +64,12 @@ def _is_frozen(declared: Type | None, inferred: Type | None) -> bool:
     )
 
 
-def _unknown_op(model: Model, node: Node) -> Fault | None:
+def _unknown_op(node: Node) -> Fault | None:
     opset = node.graph.opsets.get(node.domain)
     if opset is None:
         problem = f"the model imports no opset of the domain {node.domain or 'ai.onnx'!r}"
         return Fault("opset", str(node), problem, "Add that domain to the model's opset_import.")
-    if node.signature or node.domain or model.callee(node):
+    if (missing := validity.missing_op(node)) is None:
         return None
     schemas = [s for s in onnx.defs.get_all_schemas_with_history() if not s.domain]
     versions = [schema.since_version for schema in schemas if schema.name == node.op_type]
@@ -85,40 +78,13 @@ def _unknown_op(model: Model, node: Node) -> Fault | None:
     else:
         hint = did_you_mean(node.op_type, (schema.name for schema in schemas))
         fix = f"A custom op needs a domain of its own.{hint}"
-    return Fault("opset", str(node), f"opset {opset} has no op {node.op_type}", fix)
+    return Fault("opset", str(node), missing, fix)
 
 
-def _wrong_dtypes(node: Node) -> Fault | None:
-    known = node.signature
-    if known is None or not known.input_types or node.bodies:
-        return None
-    is_mixed = known.variadic and not known.schema.inputs[-1].is_homogeneous
-    first: dict[str, Value] = {}
-    for slot, value in enumerate(node.inputs[: None if known.variadic else len(known.input_types)]):
-        if value is None or not value.dtype:
-            continue
-        variable = known.input_type(slot)
-        other, allowed = first.setdefault(variable, value), known.dtypes[variable]
-        if allowed and value.dtype not in allowed:
-            listed = ", ".join(map(str, sorted(allowed)))
-            problem = f"{value.name!r} is {value.dtype}, but the op takes {listed}"
-        elif other.dtype != value.dtype and not is_mixed:
-            problem = (
-                f"{other.name!r} is {other.dtype} and {value.name!r} is {value.dtype}, "
-                "but they must have the same dtype"
-            )
-        else:
-            continue
+def _invalid(node: Node) -> Fault | None:
+    if problem := validity.dtype_fault(node):
         return Fault("dtype", str(node), problem, _INSERT_CASTS)
-    return None
-
-
-def _misfit(node: Node, frame: Frame) -> Fault | None:
-    try:
-        with contextlib.suppress(NotKnown):
-            infer_by_schema(frame.site(node))
-    except SCHEMA_ERRORS as error:
+    if problem := validity.schema_fault(node) or validity.size_fault(node):
         given = ", ".join(f"{value.name!r}: {value.type}" for value in node.operands[:4])
-        fix = f"Its inputs are ({given}). {EXPORT_AGAIN}"
-        return Fault("invalid", str(node), one_line(error), fix)
+        return Fault("invalid", str(node), problem, f"Its inputs are ({given}). {EXPORT_AGAIN}")
     return None
