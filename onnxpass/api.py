@@ -45,20 +45,31 @@ from onnxpass.report.viewer import view
 from onnxpass.rewrite.driver import Rewrite
 from onnxpass.rewrite.patterns import Pattern, constants, op, optional, variables
 from onnxpass.rewrite.rules import Replacement, Rule, rule
+from onnxpass.runtime.backend import (
+    Backend,
+    CrashError,
+    LoadError,
+    MissingRuntimeError,
+    Session,
+    UnsupportedError,
+)
 from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.feeds import Feeds, FeedSource
 from onnxpass.runtime.latency import Benchmark, SpeedUp, bench, time_sessions, timing_feeds
 from onnxpass.runtime.runner import Outputs, Runner, Runtime
 from onnxpass.runtime.verify import Case, Contract, Trial, Verdict
+from onnxpass.runtime.worker import backend_version
 
 __all__ = [
     "Array",
+    "Backend",
     "Benchmark",
     "Builder",
     "Case",
     "Checkpoint",
     "Context",
     "Contract",
+    "CrashError",
     "DType",
     "Diff",
     "Dim",
@@ -72,6 +83,8 @@ __all__ = [
     "Hooks",
     "Info",
     "InvalidModelError",
+    "LoadError",
+    "MissingRuntimeError",
     "Model",
     "Node",
     "NotKnown",
@@ -94,6 +107,7 @@ __all__ = [
     "RunError",
     "Runner",
     "Runtime",
+    "Session",
     "Shape",
     "Site",
     "SpeedUp",
@@ -104,11 +118,13 @@ __all__ = [
     "Tolerance",
     "Trial",
     "Type",
+    "UnsupportedError",
     "UsageError",
     "Use",
     "Value",
     "Verdict",
     "VerificationError",
+    "backend_version",
     "bench",
     "check",
     "constants",
