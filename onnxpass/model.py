@@ -42,12 +42,11 @@ class Model(Module):
         super().__init__()
         if not 1 <= opset <= onnx.defs.onnx_opset_version():
             raise UsageError(f"there is no opset {opset}")
-        vars(self).update(
-            inference=Inference(self),
-            opsets={"": opset},
-            ir_version=max(oldest_ir_version(opset), 4),
-            producer_name="onnxpass",
-        )
+        vars(self)["inference"] = Inference(self._stand_in)
+        with self.journal.paused():
+            self.opsets = {"": opset}
+            self.ir_version = max(oldest_ir_version(opset), 4)
+            self.producer_name = "onnxpass"
 
     def to_proto(self) -> onnx.ModelProto:
         """Lower the model, checked and with all its weights inside."""
@@ -56,8 +55,8 @@ class Model(Module):
 
     def copy(self) -> Model:
         """An independent model that shares this one's weights, which are immutable."""
-        skeleton = lower(self)
-        twin = lift_model(skeleton.proto, skeleton.tensor)
+        lowered = lower(self)
+        twin = lift_model(lowered.proto, lowered.tensor)
         vars(twin)["data_files"] = self.data_files
         return twin
 
@@ -72,8 +71,8 @@ class Model(Module):
         with "#". Those that come back get their data again. No old Node or Value stays valid.
         """
         with gc_paused():
-            skeleton = lower(self)
-            lift(transform(skeleton.proto), self, skeleton.tensor)
+            lowered = lower(self)
+            lift(transform(lowered.proto), self, lowered.tensor)
 
     def refresh_annotations(self, *, only_stale: bool = False) -> None:
         """Restate the stored types of inner values and bodies: all, or those shown to be wrong."""
@@ -129,10 +128,10 @@ def save(model: Model, path: str | os.PathLike[str], *, external_data: bool | No
     or exceed 2 GB. A save that fails leaves the earlier model and its data whole.
     """
     with gc_paused():
-        skeleton = lower_checked(model)
+        lowered = lower_checked(model)
     if external_data is None:
-        external_data = bool(model.data_files) or skeleton.nbytes > MAX_PROTO_BYTES
-    write.write_model(skeleton, Path(path), external=external_data)
+        external_data = bool(model.data_files) or lowered.nbytes > MAX_PROTO_BYTES
+    write.write_model(lowered, Path(path), external=external_data)
 
 
 def oldest_ir_version(opset: int) -> int:

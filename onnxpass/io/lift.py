@@ -16,6 +16,7 @@ from onnxpass.ir import order
 from onnxpass.ir.attributes import AttributeRef
 from onnxpass.ir.graph import Graph, Output, Value
 from onnxpass.ir.module import Function, Module
+from onnxpass.ir.recorded import peek
 from onnxpass.ir.schemas import plain_value
 from onnxpass.ir.tensors import Tensor
 
@@ -53,7 +54,8 @@ class _Lifter:
 
     def graph(self, proto: onnx.GraphProto, parent: Graph | None, outer: Scope) -> Graph:
         graph = Graph(self._module, proto.name, parent)
-        vars(graph).update(_notes(proto), leftovers=_leftovers(proto, "quantization_annotation"))
+        graph.doc_string, graph.metadata = proto.doc_string, _metadata(proto)
+        graph.leftovers = _leftovers(proto, "quantization_annotation")
         scope = outer.new_child()
         stored: dict[str, Any] = {}
         for name, tensor in [
@@ -84,7 +86,8 @@ class _Lifter:
 
     def function(self, proto: onnx.FunctionProto) -> Function:
         graph = Graph(self._module, proto.name)
-        vars(graph).update(_notes(proto), own_opsets=_opsets(proto.opset_import))
+        graph.doc_string, graph.metadata = proto.doc_string, _metadata(proto)
+        graph.own_opsets = _opsets(proto.opset_import)
         scope: Scope = ChainMap()
         for name in proto.input:
             _define(scope, graph.add_input(name))
@@ -123,8 +126,10 @@ class _Lifter:
             for value in node.results:
                 _define(scope, value)
         for info in infos:
-            if (described := local.get(info.name)) and described.declared is None:
-                vars(described).update(_notes(info), declared=_type(info))
+            if (described := local.get(info.name)) and peek(described, "declared") is None:
+                vars(described)["declared"] = _type(info)  # No caller holds it, so none watches.
+                for field, note in _notes(info).items():
+                    setattr(described, field, note)
 
     def _attribute(self, proto: AttributeProto, graph: Graph, scope: Scope) -> Any:
         if proto.ref_attr_name:
@@ -136,7 +141,9 @@ class _Lifter:
             if isinstance(item, onnx.GraphProto):
                 return self.graph(item, graph, scope)
             if isinstance(item, onnx.SparseTensorProto):
-                return self._sparse(item)
+                item = self._sparse(item)
+            if isinstance(item, onnx.SparseTensorProto | onnx.TypeProto):
+                graph.journal.watch(item)
             return self._read_tensor(item) if isinstance(item, onnx.TensorProto) else item
 
         value = plain_value(proto)
@@ -177,14 +184,13 @@ def _reads(proto: onnx.NodeProto) -> list[str]:
 
 
 def _check_calls(module: Module) -> None:
-    calls: nx.DiGraph[tuple[str, str, str]] = nx.DiGraph()
-    for key, function in module.functions.items():
+    depths: dict[tuple[str, str, str], int] = {}
+    nodes = (node for function in module.functions.values() for node in function.graph.nodes)
+    for function in module.called_functions(nodes):
         callees = filter(None, map(module.callee, function.graph.walk()))
-        calls.add_edges_from((key, callee.key) for callee in callees)
-    if not nx.is_directed_acyclic_graph(calls):
-        raise InvalidModelError(f"function {nx.find_cycle(calls)[0][0][1]!r} calls itself")
-    if nx.dag_longest_path_length(calls) > MAX_CALL_DEPTH:
-        raise FileError(f"functions call each other more than {MAX_CALL_DEPTH} levels deep")
+        depths[function.key] = 1 + max((depths[callee.key] for callee in callees), default=0)
+        if depths[function.key] > MAX_CALL_DEPTH:
+            raise FileError(f"functions call each other more than {MAX_CALL_DEPTH} levels deep")
 
 
 def _define(scope: Scope, value: Value) -> Value:

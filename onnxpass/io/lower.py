@@ -14,6 +14,7 @@ from onnxpass.io.names import Names
 from onnxpass.ir.attributes import attribute_to_proto
 from onnxpass.ir.graph import Graph, Node, Output, Value
 from onnxpass.ir.module import Function, Module
+from onnxpass.ir.recorded import peek
 from onnxpass.ir.tensors import SMALL_BYTES, Tensor
 from onnxpass.ir.types import DType, TensorType, type_from_proto
 
@@ -21,7 +22,7 @@ MAX_PROTO_BYTES = onnx.checker.MAXIMUM_PROTOBUF
 
 
 @dataclass
-class Skeleton:
+class LoweredModel:
     """A model as it was at one moment. Large tensors are stubs, which onnx's checker accepts."""
 
     proto: onnx.ModelProto
@@ -44,7 +45,7 @@ class Skeleton:
     def fill(
         self, stubs: Iterable[tuple[onnx.TensorProto, Tensor]] | None = None
     ) -> onnx.ModelProto:
-        """Put the data into all the stubs, or into these. That uses the skeleton up."""
+        """Put the data into all the stubs, or into these. That uses this object up."""
         if self.nbytes > MAX_PROTO_BYTES:
             raise UsageError(
                 "a model over 2 GB does not fit in one proto; save it with external data"
@@ -56,9 +57,13 @@ class Skeleton:
         return self.proto
 
 
-def lower(module: Module) -> Skeleton:
+Skeleton = LoweredModel
+
+
+def lower(module: Module) -> LoweredModel:
     """Lower `module`, unchecked."""
-    return _Lowerer(module).skeleton
+    module.journal.sync()
+    return _Lowerer(module).lowered
 
 
 class _Lowerer:
@@ -66,8 +71,8 @@ class _Lowerer:
         self._module = module
         self._is_unchanged = module.journal.position == module.origin
         proto = onnx.ModelProto(ir_version=module.ir_version)
-        self.skeleton = Skeleton(proto)
-        self._names = self.skeleton.names
+        self.lowered = LoweredModel(proto)
+        self._names = self.lowered.names
         for name in ("producer_name", "producer_version", "domain", "model_version"):
             if value := getattr(module, name):
                 setattr(proto, name, value)
@@ -218,17 +223,19 @@ class _Lowerer:
         else:
             proto.CopyFrom(tensor.header())
             proto.data_location = onnx.TensorProto.EXTERNAL
-            proto.external_data.add(key="location", value=f"#{len(self.skeleton.stubs)}")
-            self.skeleton.stubs.append((proto, tensor))
+            proto.external_data.add(key="location", value=f"#{len(self.lowered.stubs)}")
+            self.lowered.stubs.append((proto, tensor))
         return proto
 
     def _annotations(self, proto: Any, graph: Graph, listed: set[Value]) -> None:
         has_misread_slices = graph.opsets.get("") == 10 and not self._is_unchanged
         for value in graph.values():
-            stated, name = value.declared, self._names[value]
+            stated, name = peek(value, "declared"), self._names[value]
             if has_misread_slices:
                 stated = with_sliced_dims_named(value, name)
-            if (stated is not None or value.doc_string or value.metadata) and value not in listed:
+            if (
+                stated is not None or value.doc_string or peek(value, "metadata")
+            ) and value not in listed:
                 stated = stated if value.constant is None else _stored_type(value)
                 _write_info(proto.value_info.add(), name, stated, value)
 
@@ -254,10 +261,11 @@ class _Lowerer:
 
 
 def _stored_type(value: Value) -> onnx.TypeProto | None:
-    """The type of a constant, spelled as the model did unless its data has been replaced."""
+    """The type of a constant, as the model stated it unless its data has been replaced."""
     tensor = value.constant
-    if tensor is None or type_from_proto(value.declared) == tensor.type:
-        return value.declared
+    stated: onnx.TypeProto | None = peek(value, "declared")
+    if tensor is None or type_from_proto(stated) == tensor.type:
+        return stated
     return tensor.type.to_proto()
 
 
@@ -278,8 +286,9 @@ def _write_info(
 def _write_notes(proto: Any, source: Module | Graph | Node | Value | Output) -> None:
     if source.doc_string:
         proto.doc_string = source.doc_string
-    for key, value in source.metadata.items():
-        proto.metadata_props.add(key=key, value=value)
+    if metadata := peek(source, "metadata"):
+        for key, value in metadata.items():
+            proto.metadata_props.add(key=key, value=value)
 
 
 def _write_opsets(proto: Any, opsets: Mapping[str, int]) -> None:

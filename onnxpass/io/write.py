@@ -19,7 +19,7 @@ from google.protobuf.message import Message
 
 from onnxpass.errors import FileError, OnnxpassWarning
 from onnxpass.io.external import DataFile
-from onnxpass.io.lower import Skeleton
+from onnxpass.io.lower import LoweredModel
 from onnxpass.io.read import file_format
 from onnxpass.ir.tensors import Chunk
 
@@ -29,17 +29,17 @@ _PAGE_BYTES = 4096
 _LENGTH_DELIMITED = 2
 
 
-def write_model(skeleton: Skeleton, path: Path, *, external: bool) -> None:
+def write_model(lowered: LoweredModel, path: Path, *, external: bool) -> None:
     """Write a model to `path`, or else leave `path` and its data as they were."""
     data_path, old_data = None, _replaced_data(path)
     try:
         with atomic_file(path) as file:
-            if external and skeleton.stubs:
+            if external and lowered.stubs:
                 data_path = _unused_data_path(path)
                 with atomic_file(data_path) as data_file:
-                    write_data(skeleton, data_file, data_path.name)
-                skeleton = Skeleton(skeleton.proto, [])
-            _write_proto(skeleton, file, file_format(path))
+                    write_data(lowered, data_file, data_path.name)
+                lowered = LoweredModel(lowered.proto, [])
+            _write_proto(lowered, file, file_format(path))
     except BaseException:
         if data_path is not None and not _mentions(path, data_path.name):
             data_path.unlink(missing_ok=True)
@@ -87,9 +87,9 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             scratch.unlink()
 
 
-def write_data(skeleton: Skeleton, file: BinaryIO, location: str) -> None:
+def write_data(lowered: LoweredModel, file: BinaryIO, location: str) -> None:
     """Stream the large tensors into `file`, and point the stubs at it."""
-    for stub, tensor in skeleton.stubs:
+    for stub, tensor in lowered.stubs:
         # A runtime can map a tensor that starts on a page.
         file.write(bytes(-file.tell() % (_PAGE_BYTES if tensor.nbytes > 1 << 20 else 64)))
         del stub.external_data[:]
@@ -103,11 +103,11 @@ def write_data(skeleton: Skeleton, file: BinaryIO, location: str) -> None:
     file.write(_TRAILER)
 
 
-def _write_proto(skeleton: Skeleton, file: BinaryIO, form: str) -> None:
+def _write_proto(lowered: LoweredModel, file: BinaryIO, form: str) -> None:
     if form == "protobuf":
-        file.writelines(_serialized(skeleton))
+        file.writelines(_serialized(lowered))
         return
-    proto = skeleton.fill()
+    proto = lowered.fill()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The onnxtxt format is experimental")
         file.write(onnx.serialization.registry.get(form).serialize_proto(proto))
@@ -119,13 +119,13 @@ def _write_proto(skeleton: Skeleton, file: BinaryIO, form: str) -> None:
         warnings.warn(message, OnnxpassWarning, stacklevel=2)
 
 
-def _serialized(skeleton: Skeleton) -> Iterator[Chunk]:
+def _serialized(lowered: LoweredModel) -> Iterator[Chunk]:
     """The bytes of a model, with the main graph's weights in memory one at a time."""
-    model, graph = skeleton.proto, skeleton.proto.graph
+    model, graph = lowered.proto, lowered.proto.graph
     initializers = list(graph.initializer)
     own = set(map(id, initializers))
-    skeleton.fill([pair for pair in skeleton.stubs if id(pair[0]) not in own])
-    weights = {id(stub): tensor for stub, tensor in skeleton.stubs}
+    lowered.fill([pair for pair in lowered.stubs if id(pair[0]) not in own])
+    weights = {id(stub): tensor for stub, tensor in lowered.stubs}
     entries = []
     for proto in initializers:
         if tensor := weights.get(id(proto)):

@@ -115,7 +115,7 @@ class Builder:
 
     def output(self, value: Value, name: str | None = None) -> None:
         """Add an output, whose type is inferred."""
-        self.graph.set_outputs([*self.graph.outputs, Output(name or value.name, value)])
+        self.graph.set_output(self.graph.output_count, Output(name or value.name, value))
 
     def body(self, name: str = "body") -> Builder:
         """A builder for a new nested graph. Pass its `graph` as an attribute of one node."""
@@ -200,7 +200,7 @@ def _place_settings(
         operands = operands[:slots]
     attributes = {}
     for name, item in settings.items():
-        name = known.spelling(name)
+        name = known.setting_name(name)
         if name in known.input_names and name not in known.attribute_kinds:
             slot = known.input_names.index(name)
             operands += [None] * (slot + 1 - len(operands))

@@ -1,19 +1,27 @@
-"""Values, nodes and graphs. Their connections are views of one networkx graph."""
+"""Values, nodes and graphs. Their connections are views of one networkx graph.
+
+The views that rules read most (`producer`, `inputs`, `outputs`) are cached, and the primitives at
+the end of this file, through which every edge changes, drop them.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import networkx as nx
 import onnx
+from google.protobuf.message import Message
 
 from onnxpass.dims import Dim
 from onnxpass.errors import InvalidModelError
 from onnxpass.ir import order
 from onnxpass.ir.attributes import AttributeRef, constant_tensor, normalize_attribute
-from onnxpass.ir.journal import Journal, Recorded
+from onnxpass.ir.journal import Journal
+from onnxpass.ir.recorded import DictField, ProtoField, Recorded, RecordedDict
 from onnxpass.ir.schemas import Signature, signature
 from onnxpass.ir.tensors import Array, Tensor
 from onnxpass.ir.topology import BODY_SLOT, Topology
@@ -40,31 +48,43 @@ class _Member(Recorded):
     """The order of creation, which undo does not disturb."""
     name: str
     doc_string: str = ""
-    metadata: Mapping[str, str] = {}
+    metadata: DictField[str, str] = DictField()
 
     @property
     def journal(self) -> Journal:
-        return self.graph.module.journal
+        return self.graph._module._journal
 
     @property
     def alive(self) -> bool:
         """Whether this is still in the model."""
-        return self in self.graph.topology
+        return self.graph.topology.holds(self)
+
+    def _start_with(self, fields: Mapping[str, Any]) -> None:
+        """Give a new member its optional fields. There is nothing to undo yet."""
+        vars(self).update(fields)
+        if "metadata" in fields:
+            vars(self)["metadata"] = RecordedDict.of(self, fields["metadata"])
+        for item in fields.values():
+            if isinstance(item, Message):
+                self.journal.watch(item)
 
 
 class Value(_Member):
     """A graph input, a constant or the result of a node. Lowering makes its name unique."""
 
-    declared: onnx.TypeProto | None = None
+    declared: ProtoField[onnx.TypeProto] = ProtoField()
     """What the model states. It binds the model's inputs, and elsewhere may be stale."""
     initializer: Tensor | onnx.SparseTensorProto | None = None
     """The stored data. On an input it is only a default, so rules read `constant` instead."""
     is_input: bool = False
 
     def __init__(self, graph: Graph, name: str, **fields: Any) -> None:
-        vars(self).update(graph=graph, id=next(graph.module.ids), name=name, **fields)
+        own = vars(self)
+        own["graph"], own["id"], own["name"] = graph, next(graph._module.ids), name
+        if fields:
+            self._start_with(fields)
 
-    @property
+    @cached_property
     def producer(self) -> Node | None:
         """The node that computes this value."""
         for node in self.graph.topology.sources(self):
@@ -110,7 +130,7 @@ class Value(_Member):
     @property
     def type(self) -> Type | None:
         """The inferred type, which holds for every valid input."""
-        return self.graph.module.inference.type_of(self)
+        return self.graph._module.inference.type_of(self)
 
     @property
     def dtype(self) -> DType:
@@ -133,7 +153,7 @@ class Value(_Member):
     @property
     def elements(self) -> tuple[Dim, ...] | None:
         """The inferred contents, flattened, of a small integer or bool tensor such as a shape."""
-        return self.graph.module.inference.elements_of(self)
+        return self.graph._module.inference.elements_of(self)
 
     def declare(self, new_type: Type | None) -> None:
         """State this value's type in the model."""
@@ -142,10 +162,31 @@ class Value(_Member):
     def replace_uses(self, new: Value, uses: Iterable[Use] | None = None) -> None:
         """Make all of this value's readers, or those in `uses`, read `new`."""
         for node, slot in self.uses if uses is None else list(uses):
-            node.set_input(slot, new)
+            node._set_input(slot, new, likely_old=self)
 
     def __repr__(self) -> str:
         return f"Value({self.name!r})"
+
+
+class _Attributes(RecordedDict[str, Any]):
+    """A node's attributes. What is put in takes the form that it would have in a file."""
+
+    __slots__ = ()
+    owner: Node
+
+    def _accept(self, key: str, value: Any) -> Any:
+        node, known = self.owner, self.owner.signature
+        # The name may be meant for an op that the node is about to become.
+        fitting = known if known and key in known.attribute_kinds else None
+        value = normalize_attribute(fitting, key, value)
+        # A body that this replaces stays in `bodies`, unwritten, so that two can be swapped.
+        for body in _bodies_among([value]):
+            if body not in node.bodies:
+                node._adopt(body)
+        if isinstance(value, Message):
+            node.journal.watch(value)
+        node._touch()
+        return value
 
 
 class Node(_Member):
@@ -154,27 +195,30 @@ class Node(_Member):
     op_type: str
     domain: str = ""
     overload: str = ""
-    attributes: Mapping[str, Any]
+    attributes: DictField[str, Any] = DictField(_Attributes)
     input_count: int = 0
     output_count: int = 0
     bodies: tuple[Graph, ...] = ()
     """The graphs among the attributes."""
     touched_by: str = ""
     """The pass that last made or changed this node."""
-    leftovers: onnx.NodeProto | None = None
+    leftovers: ProtoField[onnx.NodeProto] = ProtoField()
     """Fields that the IR only carries along."""
 
     def __init__(self, graph: Graph, op_type: str, name: str, **fields: Any) -> None:
-        vars(self).update(
-            graph=graph, id=next(graph.module.ids), op_type=op_type, name=name, **fields
-        )
+        own = vars(self)
+        own["graph"], own["id"], own["name"] = graph, next(graph._module.ids), name
+        own["op_type"] = op_type
+        own["attributes"] = _Attributes.of(self, fields.pop("attributes", {}))
+        if fields:
+            self._start_with(fields)
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[Value | None, ...]:
         """The operands by slot, with None for an omitted one."""
         return _by_slot(self.graph.topology.sources(self), self.input_count)
 
-    @property
+    @cached_property
     def outputs(self) -> tuple[Value | None, ...]:
         """The results by slot, with None for an omitted one."""
         return _by_slot(self.graph.topology.targets(self), self.output_count)
@@ -182,7 +226,7 @@ class Node(_Member):
     @property
     def operands(self) -> list[Value]:
         """The inputs that are not omitted."""
-        return list(filter(None, _by_slot(self.graph.topology.sources(self), self.input_count)))
+        return [*filter(None, self.inputs)]
 
     @property
     def dependencies(self) -> list[Value]:
@@ -192,8 +236,7 @@ class Node(_Member):
     @property
     def results(self) -> list[Value]:
         """The outputs that are not omitted."""
-        # Results are linked once, in order. A return node has none, and leads to its graph.
-        return list(self.graph.topology.targets(self)) if self.output_count else []
+        return [*filter(None, self.outputs)]
 
     @property
     def output(self) -> Value:
@@ -234,7 +277,7 @@ class Node(_Member):
         known = self.signature
         if known is None:
             return default
-        name = known.spelling(name)
+        name = known.setting_name(name)
         if name == "perm" and self.is_op("Transpose"):
             rank = self.operands[0].rank
             return default if rank is None else tuple(range(rank))[::-1]
@@ -249,25 +292,51 @@ class Node(_Member):
         return tuple(tensor.array.tolist()) if tensor.shape else tensor.array.item()
 
     def set_input(self, slot: int, value: Value | None) -> None:
-        """Change one operand."""
-        if value is not None and not self.graph.sees(value):
-            raise InvalidModelError(f"{self} cannot read {value.name!r}, which is out of its scope")
-        sources = self.graph.topology.sources(self)
-        old = next((source for source, slots in sources.items() if slot in slots), None)
-        if old is value:
-            return
-        self.input_count = max(self.input_count, slot + 1)
-        if old is not None:
-            self.journal.perform(_unlink, _link, self, old, slot)
-        if value is not None:
-            self.journal.perform(_link, _unlink, self, value, slot)
-        self._touch()
+        """Make operand number `slot` read `value`, or omit it with None.
+
+        Raises:
+            InvalidModelError: `value` was removed, or belongs to a graph that this one cannot see.
+        """
+        self._set_input(slot, value)
 
     def set_attribute(self, name: str, value: Any) -> None:
-        """Set an attribute that is not a graph, or remove it with None."""
-        attributes = {**self.attributes, name: normalize_attribute(self.signature, name, value)}
+        """Set the attribute `name`, or remove it with None.
+
+        Raises:
+            UsageError: The op has no such attribute, or it takes another kind of value.
+        """
+        value = normalize_attribute(self.signature, name, value)
+        attributes = {**self.attributes, name: value}
         self.attributes = {key: item for key, item in attributes.items() if item is not None}
         self._touch()
+
+    def __setattr__(self, name: str, new: Any) -> None:
+        if name == "input_count":
+            if new != self.input_count:
+                self.journal.perform(_resize, _unresize, self, self.input_count, new)
+        else:
+            super().__setattr__(name, new)
+
+    def _set_input(self, slot: int, value: Value | None, likely_old: Value | None = None) -> None:
+        """`likely_old`, if it is right, saves going through all the operands of a wide node."""
+        if value is not None and not self.graph.sees(value):
+            raise InvalidModelError(f"{self} cannot read {value.name!r}, which is out of its scope")
+        if not self.alive:
+            raise InvalidModelError(f"{self} cannot be changed, because it has been removed")
+        is_right = slot in self.graph.topology.sources(self).get(likely_old, ())
+        old = likely_old if is_right else self.input(slot)
+        if old is value:
+            return
+        if slot >= self.input_count:
+            self.input_count = slot + 1
+        self.journal.perform(_relink, _unrelink, self, slot, old, value)
+        self._touch()
+
+    def _adopt(self, body: Graph) -> None:
+        if body.parent is not self.graph or body.owner is not None:
+            raise InvalidModelError(f"{self} needs a new body, from Builder.body, and not {body}")
+        self.bodies = (*self.bodies, body)
+        self.journal.perform(_attach, _detach, self, body)
 
     def _touch(self) -> None:
         if passes := self.journal.passes:
@@ -300,7 +369,6 @@ class Output:
 class Graph(Recorded):
     """A scope: the main graph, a function's, or the body of an If, Loop or Scan."""
 
-    module: Module
     parent: Graph | None
     root: Graph
     """The main or function graph that this one is nested in, or itself."""
@@ -308,39 +376,50 @@ class Graph(Recorded):
     name: str
     inputs: tuple[Value, ...] = ()
     doc_string: str = ""
-    metadata: Mapping[str, str] = {}
+    metadata: DictField[str, str] = DictField()
     own_opsets: Mapping[str, int] | None = None
-    """A function's opsets. Other graphs have the model's."""
-    leftovers: onnx.GraphProto | None = None
+    """A function's opsets. It is None in other graphs, which have the model's."""
+    leftovers: ProtoField[onnx.GraphProto] = ProtoField()
     """Fields that the IR only carries along."""
     listed_inputs: tuple[Value, ...] = ()
     """Before IR version 4, the file's inputs, among which it had to list its weights."""
+    _module: Module
     _return: Node
-    _ports: tuple[Output, ...] = ()
+    _outputs: list[Output]
+    """The outputs as they were set. Their present values are the operands of `_return`."""
+    _order: tuple[int, list[Node]]
+    """The sorted nodes, and the topology's count of edits when they were sorted."""
     _nodes: dict[Node, None]
     _sources: dict[Value, None]
 
     def __init__(self, module: Module, name: str, parent: Graph | None = None) -> None:
         vars(self).update(
-            module=module,
+            _module=module._stand_in,
             name=name,
             parent=parent,
             root=parent.root if parent else self,
             topology=parent.topology if parent else Topology(),
+            _outputs=[],
+            _order=(-1, []),
             _nodes={},
             _sources={},
         )
-        vars(self)["_return"] = Node(self, _RETURN, "", attributes={})
+        vars(self)["_return"] = Node(self, _RETURN, "")
         self.journal.perform(_open, _close, self._return)
 
     @property
+    def module(self) -> Module:
+        """The model that this graph is part of."""
+        return self._module._handle() or self._module
+
+    @property
     def journal(self) -> Journal:
-        return self.module.journal
+        return self._module._journal
 
     @property
     def opsets(self) -> Mapping[str, int]:
         """The version of each domain in force here. The standard domain is ""."""
-        return self.root.own_opsets or self.module.opsets
+        return self.root.own_opsets or self._module.opsets
 
     @property
     def owner(self) -> Node | None:
@@ -350,7 +429,9 @@ class Graph(Recorded):
     @property
     def nodes(self) -> list[Node]:
         """This scope's nodes, each after all that it or its bodies read."""
-        return order.sort(self._nodes)
+        if self._order[0] != self.topology.edits:
+            vars(self)["_order"] = self.topology.edits, order.sort(self._nodes)
+        return list(self._order[1])
 
     @property
     def unordered_nodes(self) -> Collection[Node]:
@@ -365,10 +446,19 @@ class Graph(Recorded):
     @property
     def outputs(self) -> tuple[Output, ...]:
         """The outputs in order. Use `set_outputs` to change them."""
-        return tuple(
-            Output(port.name, value, port.declared, port.doc_string, port.metadata)
-            for port, value in zip(self._ports, self._return.operands, strict=True)
+        outputs = tuple(
+            output if output.value is value else replace(output, value=value)
+            for output, value in zip(self._outputs, self._return.operands, strict=True)
         )
+        for output in outputs:
+            if output.declared is not None:
+                self.journal.watch(output.declared)
+        return outputs
+
+    @property
+    def output_count(self) -> int:
+        """`len(outputs)`, in constant time."""
+        return len(self._outputs)
 
     @property
     def networkx(self) -> nx.MultiDiGraph[Any]:
@@ -411,7 +501,7 @@ class Graph(Recorded):
     def add_input(self, name: str, declared: Type | None = None) -> Value:
         """Append an input."""
         value = self.add_source(name, is_input=True, declared=declared and declared.to_proto())
-        self.inputs = (*self.inputs, value)
+        self.journal.perform(_append_input, _pop_input, self, value)
         return value
 
     def add_source(self, name: str, **fields: Any) -> Value:
@@ -436,11 +526,37 @@ class Graph(Recorded):
         self.inputs = tuple(inputs)
 
     def set_outputs(self, outputs: Sequence[Output]) -> None:
-        """Replace the list of outputs."""
-        for slot in range(max(len(outputs), self._return.input_count)):
-            self._return.set_input(slot, outputs[slot].value if slot < len(outputs) else None)
+        """Replace the list of outputs. This takes time in their number, unlike `set_output`."""
+        present = self.outputs
+        if tuple(outputs) == present:
+            return
+        new_values = [output.value for output in outputs]
+        pairs = itertools.zip_longest([output.value for output in present], new_values)
+        for slot, (old, new) in enumerate(pairs):
+            self._return._set_input(slot, new, likely_old=old)
         self._return.input_count = len(outputs)
-        self._ports = tuple(outputs)
+        # One output that is listed twice must not have one dict.
+        own = {id(output.metadata) for output in present}
+        self._outputs = [self._owned(output, own) for output in outputs]
+
+    def set_output(self, slot: int, output: Output) -> None:
+        """Replace output number `slot`, or add one if `slot` is the number of outputs."""
+        if not 0 <= slot <= len(self._outputs):
+            raise IndexError(f"{self} has {len(self._outputs)} outputs, so none goes at {slot}")
+        old = self._outputs[slot : slot + 1]
+        self._return._set_input(slot, output.value, likely_old=old[0].value if old else None)
+        if [output] != old:
+            new = [self._owned(output, {id(other.metadata) for other in old})]
+            self.journal.perform(_splice, _unsplice, self._return, self._outputs, slot, old, new)
+
+    def _owned(self, output: Output, reusable: set[int]) -> Output:
+        """`output` with journalled metadata: its own, if that is among the `reusable` ids."""
+        if output.declared is not None:
+            self.journal.watch(output.declared)
+        if id(output.metadata) in reusable:
+            reusable.remove(id(output.metadata))
+            return output
+        return replace(output, metadata=RecordedDict.of(self._return, output.metadata))
 
     def add_node(
         self,
@@ -452,16 +568,16 @@ class Graph(Recorded):
         **fields: Any,
     ) -> Node:
         """Add a node exactly as given, with results of these names. `Builder` is the easy way."""
-        items = (i for v in attributes.values() for i in (v if isinstance(v, tuple) else (v,)))
-        if bodies := tuple(item for item in items if isinstance(item, Graph)):
-            fields["bodies"] = bodies
-        counts = {"input_count": len(inputs), "output_count": len(outputs)}
-        node = Node(self, op_type, name, attributes=attributes, **counts, **fields)
+        node = Node(self, op_type, name, attributes=attributes, **fields)
+        own = vars(node)
+        own["input_count"], own["output_count"] = len(inputs), len(outputs)
+        if attributes and (bodies := _bodies_among(attributes.values())):
+            own["bodies"] = bodies
         for value in inputs:
             if value is not None and not self.sees(value):
                 raise InvalidModelError(f"a new {op_type} cannot read {value.name!r} from here")
         results = [None if label is None else Value(self, label) for label in outputs]
-        self.journal.perform(_add_node, _remove_node, node, tuple(inputs), results)
+        self.journal.perform(_add_node, _remove_node, node, tuple(inputs), tuple(results))
         node._touch()
         return node
 
@@ -512,6 +628,15 @@ def remove_if_unused(values: Iterable[Value]) -> list[Value]:
     return [value for value in remaining if value.alive]
 
 
+def _bodies_among(attributes: Iterable[Any]) -> tuple[Graph, ...]:
+    bodies: tuple[Graph, ...] = ()
+    for value in attributes:
+        items = value if isinstance(value, tuple) else (value,)
+        if items and isinstance(items[0], Graph):
+            bodies += items
+    return bodies
+
+
 def _by_slot(edges: Mapping[Any, Mapping[int, object]], count: int) -> tuple[Value | None, ...]:
     found: list[Value | None] = [None] * count
     for value, slots in edges.items():
@@ -524,48 +649,100 @@ def _by_slot(edges: Mapping[Any, Mapping[int, object]], count: int) -> tuple[Val
 # The primitives that the journal records, in pairs that undo each other.
 
 
-def _link(node: Node, value: Value, slot: int) -> None:
-    node.graph.topology.add_edge(value, node, slot)
+def _relink(node: Node, slot: int, old: Value | None, new: Value | None) -> None:
+    if old is not None:
+        node.graph.topology.unlink(old, node, slot)
+    if new is not None:
+        node.graph.topology.link(new, node, slot)
+    vars(node).pop("inputs", None)
 
 
-def _unlink(node: Node, value: Value, slot: int) -> None:
-    node.graph.topology.remove_edge(value, node, slot)
+def _unrelink(node: Node, slot: int, old: Value | None, new: Value | None) -> None:
+    _relink(node, slot, new, old)
+
+
+def _resize(node: Node, old: int, new: int) -> None:
+    vars(node)["input_count"] = new
+    vars(node).pop("inputs", None)
+
+
+def _unresize(node: Node, old: int, new: int) -> None:
+    _resize(node, new, old)
+
+
+def _attach(node: Node, body: Graph) -> None:
+    node.graph.topology.link(body, node, BODY_SLOT)
+
+
+def _detach(node: Node, body: Graph) -> None:
+    node.graph.topology.unlink(body, node, BODY_SLOT)
+
+
+def _append_input(graph: Graph, value: Value) -> None:
+    vars(graph)["inputs"] = (*graph.inputs, value)
+
+
+def _pop_input(graph: Graph, value: Value) -> None:
+    vars(graph)["inputs"] = graph.inputs[:-1]
+
+
+def _splice(_: Node, outputs: list[Output], at: int, old: list[Output], new: list[Output]) -> None:
+    outputs[at : at + len(old)] = new
+
+
+def _unsplice(
+    _: Node, outputs: list[Output], at: int, old: list[Output], new: list[Output]
+) -> None:
+    outputs[at : at + len(new)] = old
 
 
 def _add_source(value: Value) -> None:
-    value.graph.topology.add_node(value)
+    value.graph.topology.insert(value)
     value.graph._sources[value] = None
 
 
 def _remove_source(value: Value) -> None:
-    value.graph.topology.remove_node(value)
+    value.graph.topology.delete(value)
     del value.graph._sources[value]
 
 
 def _add_node(node: Node, inputs: Sequence[Value | None], outputs: Sequence[Value | None]) -> None:
     topology = node.graph.topology
-    topology.add_node(node)
+    topology.insert(node)
     node.graph._nodes[node] = None
     for slot, value in enumerate(inputs):
         if value is not None:
-            topology.add_edge(value, node, slot)
+            topology.link(value, node, slot)
     for slot, value in enumerate(outputs):
         if value is not None:
-            topology.add_edge(node, value, slot)
+            topology.insert(value)
+            topology.link(node, value, slot)
+            vars(value)["producer"] = node
     for body in node.bodies:
-        topology.add_edge(body, node, BODY_SLOT)
+        _attach(node, body)
+    own = vars(node)
+    own["inputs"], own["outputs"] = inputs, outputs
 
 
 def _remove_node(node: Node, _: object, outputs: Sequence[Value | None]) -> None:
-    for vertex in (*outputs, node):
-        if vertex is not None:
-            node.graph.topology.remove_node(vertex)
+    topology = node.graph.topology
+    for value in outputs:
+        if value is not None:
+            topology.delete(value)
+            vars(value).pop("producer", None)
+    topology.delete(node)
     del node.graph._nodes[node]
+    vars(node).pop("inputs", None)
+    vars(node).pop("outputs", None)
 
 
 def _open(return_node: Node) -> None:
-    return_node.graph.topology.add_edge(return_node, return_node.graph, BODY_SLOT)
+    graph = return_node.graph
+    graph.topology.insert(return_node)
+    graph.topology.insert(graph)
+    graph.topology.link(return_node, graph, BODY_SLOT)
 
 
 def _close(return_node: Node) -> None:
-    return_node.graph.topology.remove_nodes_from([return_node, return_node.graph])
+    return_node.graph.topology.delete(return_node)
+    return_node.graph.topology.delete(return_node.graph)

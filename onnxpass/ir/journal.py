@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from google.protobuf.message import Message
+
 _Action = Callable[..., None]
 
 
@@ -24,7 +26,8 @@ class Mark:
 class Journal:
     """A list of reversible changes, with a cursor."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: object = None) -> None:
+        """`model` is what listeners are told of when a proto was changed in place."""
         self.position = 0
         """How many changes are in force. Compare two readings to see whether a model changed."""
         self.marks: list[Mark] = []
@@ -33,6 +36,8 @@ class Journal:
         """Each is told of the object that a change, or its undoing, touches."""
         self._entries: list[tuple[_Action, _Action, tuple[Any, ...]]] = []
         self._recording = True
+        self._model = model
+        self._watched: dict[int, tuple[Message, bytes]] = {}
 
     def perform(self, do: _Action, undo: _Action, *arguments: Any) -> None:
         """Make a change. Both actions get `arguments`, and the first of those is what changes."""
@@ -43,8 +48,24 @@ class Journal:
             for listener in self.listeners:
                 listener(arguments[0])
 
+    def watch(self, proto: Message) -> None:
+        """Have `sync` look for changes in a proto of the model that a caller holds."""
+        if id(proto) not in self._watched:
+            self._watched[id(proto)] = proto, proto.SerializeToString()
+
+    def sync(self) -> None:
+        """Record the changes that were made in place to watched protos.
+
+        This reads them all, so it is for the ends of passes, and not for each rewrite.
+        """
+        for proto, old in list(self._watched.values()):
+            if (new := proto.SerializeToString()) != old:
+                self.perform(self._write_proto, self._restore_proto, self._model, proto, old, new)
+
     def mark(self, rule: str = "", where: str = "") -> None:
         """Note a point at which the model is whole, for statistics and blame."""
+        if not rule:
+            self.sync()
         self.marks.append(Mark(self.position, self.passes, rule, where))
 
     def subjects_since(self, position: int) -> list[object]:
@@ -61,6 +82,7 @@ class Journal:
     @contextmanager
     def visiting(self, position: int) -> Iterator[None]:
         """Show the model as it was at `position`. It must not be changed meanwhile."""
+        self.sync()
         present = self.position
         self._seek(position)
         try:
@@ -77,6 +99,14 @@ class Journal:
         finally:
             self._recording = was_recording
 
+    def _write_proto(self, model: object, proto: Message, old: bytes, new: bytes) -> None:
+        if proto.SerializeToString() != new:  # Parsing would detach the parts that callers hold.
+            proto.ParseFromString(new)
+        self._watched[id(proto)] = proto, new
+
+    def _restore_proto(self, model: object, proto: Message, old: bytes, new: bytes) -> None:
+        self._write_proto(model, proto, new, old)
+
     def _seek(self, position: int) -> None:
         while self.position != position:
             if self.position > position:
@@ -88,28 +118,3 @@ class Journal:
             action(*arguments)
             for listener in self.listeners:
                 listener(arguments[0])
-
-
-class Recorded:
-    """An object whose public fields are assigned through the journal."""
-
-    @property
-    def journal(self) -> Journal:
-        """The journal of the model that this belongs to."""
-        raise NotImplementedError
-
-    def __setattr__(self, name: str, new: object) -> None:
-        if isinstance(getattr(type(self), name, None), property):
-            raise AttributeError(f"{type(self).__name__}.{name} cannot be assigned")
-        old = getattr(self, name)
-        # Mappings are never taken as equal, because 0.0 == -0.0 inside one.
-        if old is not new and (isinstance(new, dict) or type(old) is not type(new) or old != new):
-            self.journal.perform(_assign, _unassign, self, name, old, new)
-
-
-def _assign(target: object, name: str, old: object, new: object) -> None:
-    vars(target)[name] = new
-
-
-def _unassign(target: object, name: str, old: object, new: object) -> None:
-    vars(target)[name] = old

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,8 +13,10 @@ import onnx
 
 from onnxpass.dims import Dim
 from onnxpass.errors import UsageError, did_you_mean
+from onnxpass.ir import order
 from onnxpass.ir.graph import Graph, Node, Value
-from onnxpass.ir.journal import Journal, Recorded
+from onnxpass.ir.journal import Journal
+from onnxpass.ir.recorded import DictField, ProtoField, Recorded
 from onnxpass.ir.types import Type
 
 _RANDOM_OPS = frozenset(
@@ -65,6 +68,7 @@ class Checkpoint:
     @property
     def changed(self) -> bool:
         """Whether the model has changed since."""
+        _sync_between_passes(self._journal)
         return self._journal.position != self._position
 
     @property
@@ -75,6 +79,7 @@ class Checkpoint:
 
     def rollback(self) -> None:
         """Undo every change since. Later checkpoints are void afterwards."""
+        _sync_between_passes(self._journal)
         self._journal.rollback(self._position)
 
 
@@ -82,8 +87,8 @@ class Module(Recorded):
     """The state of a model. Assigning a field is a change that the journal can undo."""
 
     graph: Graph
-    functions: Mapping[tuple[str, str, str], Function] = {}
-    opsets: Mapping[str, int] = {}
+    functions: DictField[tuple[str, str, str], Function] = DictField()
+    opsets: DictField[str, int] = DictField()
     """The version of each domain. The standard domain is ""."""
     ir_version: int = 0
     producer_name: str = ""
@@ -91,23 +96,42 @@ class Module(Recorded):
     domain: str = ""
     model_version: int = 0
     doc_string: str = ""
-    metadata: Mapping[str, str] = {}
-    leftovers: onnx.ModelProto | None = None
+    metadata: DictField[str, str] = DictField()
+    leftovers: ProtoField[onnx.ModelProto] = ProtoField()
     """Fields that the IR only carries along, such as training information."""
     origin: int | None = None
     """The journal's position when the model was loaded, if it was."""
     inference: Inference
     ids: Iterator[int]
     _journal: Journal
+    _stand_in: Module
+    """A second object with the same fields, which the graphs and the journal refer to.
+
+    They refer to each other in cycles. This keeps the object that the user holds out of those, so
+    that it learns at once when it is dropped.
+    """
+    _handle: weakref.ref[Module]
+    """The object that the user holds."""
 
     def __init__(self) -> None:
-        vars(self).update(_journal=Journal(), ids=itertools.count())
+        stand_in = object.__new__(type(self))
+        object.__setattr__(stand_in, "__dict__", vars(self))
+        vars(self).update(
+            _stand_in=stand_in,
+            _handle=weakref.ref(self),
+            _journal=Journal(stand_in),
+            ids=itertools.count(),
+        )
         with self.journal.paused():
             vars(self)["graph"] = Graph(self, "main")
 
     @property
     def journal(self) -> Journal:
         return self._journal
+
+    @property
+    def _subject(self) -> Module:
+        return self._stand_in
 
     @property
     def opset(self) -> int:
@@ -121,6 +145,7 @@ class Module(Recorded):
 
     def checkpoint(self) -> Checkpoint:
         """The model's present state. It costs nothing, since no graph is copied."""
+        _sync_between_passes(self._journal)
         return Checkpoint(self._journal, self._journal.position)
 
     def walk(self) -> Iterator[Node]:
@@ -138,19 +163,39 @@ class Module(Recorded):
         """The local function that `node` calls."""
         return self.functions.get((node.domain, node.op_type, node.overload))
 
+    def called_functions(self, nodes: Iterable[Node] | None = None) -> list[Function]:
+        """The local functions that some nodes call, directly or through bodies and other calls.
+
+        Args:
+            nodes: Where to start. The default is the main graph.
+
+        Returns:
+            Each function once, after all those that it calls.
+
+        Raises:
+            InvalidModelError: A function calls itself, which ONNX forbids.
+        """
+
+        def keys_called_by(nodes: Iterable[Node]) -> list[tuple[str, str, str]]:
+            callees = filter(None, map(self.callee, _with_bodies(nodes)))
+            return [function.key for function in callees]
+
+        def keys_needed_by(key: tuple[str, str, str]) -> list[tuple[str, str, str]]:
+            return keys_called_by(self.functions[key].graph.nodes)
+
+        if not self.functions:
+            return []
+        first = keys_called_by(self.graph.nodes if nodes is None else nodes)
+        keys = order.postorder(first, keys_needed_by, lambda k: f"function {k[1]!r} calls itself")
+        return [self.functions[key] for key in keys]
+
     def is_deterministic(self, node: Node) -> bool:
         """Whether equal inputs are known to give equal results. An unknown op may be random."""
-        pending, seen = [node], set()
-        while pending:
-            node = pending.pop()
-            if function := self.callee(node):
-                if function.key not in seen:
-                    seen.add(function.key)
-                    pending += function.graph.nodes
-            elif node.signature is None or _is_random(node):
-                return False
-            pending += (inner for body in node.bodies for inner in body.nodes)
-        return True
+        called = (inner for f in self.called_functions([node]) for inner in f.graph.nodes)
+        return all(
+            self.callee(inner) or (inner.signature is not None and not _is_random(inner))
+            for inner in _with_bodies([node, *called])
+        )
 
     def value(self, name: str) -> Value:
         """The tensor of this name: an input or output, else the outermost that has it."""
@@ -173,6 +218,19 @@ class Module(Recorded):
                 return node
         hint = did_you_mean(name, (node.name for node in nodes))
         raise UsageError(f"the model has no node {name!r}.{hint}")
+
+
+def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        for body in node.bodies:
+            yield from body.walk()
+        yield node
+
+
+def _sync_between_passes(journal: Journal) -> None:
+    """A pass may take a checkpoint at each node, so in one the manager's syncs have to do."""
+    if not journal.passes:
+        journal.sync()
 
 
 def _is_random(node: Node) -> bool:

@@ -34,12 +34,14 @@ class Signature:
         """The type variable of an input, such as "T"."""
         return self.input_types[min(slot, len(self.input_types) - 1)]
 
-    def spelling(self, setting: str) -> str:
+    def setting_name(self, setting: str) -> str:
         """What this version of the op calls a setting that other versions call `setting`."""
         for old, new in _RENAMED.get(self.schema.name, {}).items():
             if setting in (old, new):
                 return old if old in self.attribute_kinds else new
         return setting
+
+    spelling = setting_name
 
 
 @functools.cache

@@ -65,6 +65,6 @@ def view(source: Source | Model, *, port: int = 0, browse: bool = True) -> Viewe
 def _serialized(source: Source | Model) -> bytes:
     """The model without its external weights."""
     model = open_model(source)
-    skeleton = lower(model)
-    is_light = not model.data_files and skeleton.nbytes <= MAX_PROTO_BYTES
-    return (skeleton.fill() if is_light else skeleton.proto).SerializeToString()
+    lowered = lower(model)
+    is_light = not model.data_files and lowered.nbytes <= MAX_PROTO_BYTES
+    return (lowered.fill() if is_light else lowered.proto).SerializeToString()

@@ -35,8 +35,8 @@ def check(
     """Every fault of a model, the errors first. It is not run, and no large weight is read."""
     read: ReadTensor
     if isinstance(source, Model):
-        skeleton = lower(source)
-        proto, read = skeleton.proto, skeleton.tensor
+        lowered = lower(source)
+        proto, read = lowered.proto, lowered.tensor
     else:
         proto, read = read_source(source)
     runtime = Runtime(threads=1, custom_ops=tuple(map(str, custom_ops)))
