@@ -12,7 +12,7 @@ def tuned(monkeypatch, judge, pipeline='optimize(target="onnxruntime")'):
         return Gain(judge(ops(new) - ops(old)))
 
     def ops(runner):
-        return {node.op_type for node in runner._skeleton.proto.graph.node}
+        return {node.op_type for node in runner._snapshot.proto.graph.node}
 
     monkeypatch.setattr(Referee, "race", race)
     model = encoder("first")

@@ -13,9 +13,10 @@ import numpy as np
 from onnxpass import dims
 from onnxpass.errors import OnnxpassWarning, RunError, UsageError, did_you_mean
 from onnxpass.ir.types import Shape, TensorType
+from onnxpass.runtime.backend import EndlessRunError, LoadError
 from onnxpass.runtime.feeds import Feeds, misfit
 from onnxpass.runtime.generate import MAX_FEED_BYTES
-from onnxpass.runtime.runner import EndlessRunError, Runner
+from onnxpass.runtime.runner import Runner
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
@@ -24,14 +25,26 @@ _SIZE_PLANS = [(1, 128, 0), (4, 64, 0), (1, 48, 0), (1, 512, 0)]
 
 
 def timing_feeds(runner: Runner, given: Sequence[Feeds] = (), count: int = 1) -> list[Feeds]:
-    """Those of `given` that fit the model, or else up to `count` generated ones of common sizes."""
+    """Feeds to time a model on.
+
+    Args:
+        runner: The model.
+        given: The user's feeds, of which not all need fit.
+        count: How many sets to generate, each at other common sizes, if none of `given` fits.
+
+    Returns:
+        Those of `given` that fit the model, or else at least one generated set that runs.
+
+    Raises:
+        RunError: The model does not load, or no generated set runs.
+    """
     fitting = [feeds for feeds in given if misfit(feeds, runner.inputs) is None]
     return fitting or _generate(runner, {}, {}, count)
 
 
 def share_given(runners: Mapping[str, Runner], given: Sequence[Feeds]) -> list[list[Feeds]]:
     """For each of the user's feeds, what each model takes of them."""
-    names = [port.name for runner in runners.values() for port in runner.inputs]
+    names = [info.name for runner in runners.values() for info in runner.inputs]
     for feeds in given:
         for name in feeds.keys() - names:
             raise UsageError(f"no model has the input {name!r}.{did_you_mean(name, names)}")
@@ -63,11 +76,16 @@ def share_generated(
 
 
 def _taken(feeds: Feeds, runner: Runner) -> Feeds:
-    return {port.name: feeds[port.name] for port in runner.inputs if port.name in feeds}
+    return {info.name: feeds[info.name] for info in runner.inputs if info.name in feeds}
 
 
-def _declared_shapes(runner: Runner) -> dict[str, Shape | None]:
-    return {p.name: p.type.shape for p in runner.inputs if isinstance(p.type, TensorType)}
+def _declared_shapes(runner: Runner) -> dict[str, Shape]:
+    """The dims of each tensor input, of which there are none if its rank is unknown."""
+    return {
+        info.name: () if info.type.shape is None else info.type.shape
+        for info in runner.inputs
+        if isinstance(info.type, TensorType)
+    }
 
 
 def _check_request(runners: Sequence[Runner], sizes: Mapping[str, int], shapes: Shapes) -> None:
@@ -76,7 +94,7 @@ def _check_request(runners: Sequence[Runner], sizes: Mapping[str, int], shapes: 
     named = [
         str(dim)
         for _, shape in declared
-        for dim in shape or ()
+        for dim in shape
         if not isinstance(dim, int) and dims.is_named(dim)
     ]
     for name in sizes.keys() - named:
@@ -94,7 +112,7 @@ def _check_request(runners: Sequence[Runner], sizes: Mapping[str, int], shapes: 
 def _generate(runner: Runner, sizes: Mapping[str, int], shapes: Shapes, count: int) -> list[Feeds]:
     sizes = dict(sizes)
     for name, declared in _declared_shapes(runner).items():
-        pairs = zip(declared or (), shapes.get(name, ()), strict=False)
+        pairs = zip(declared, shapes.get(name, ()), strict=False)
         sizes |= {str(dim): size for dim, size in pairs if dims.is_named(dim)}
     found: dict[object, Feeds] = {}
     errors: list[RunError] = []
@@ -104,9 +122,9 @@ def _generate(runner: Runner, sizes: Mapping[str, int], shapes: Shapes, count: i
             raise UsageError(problem)
         try:
             runner.run(feeds)
+        except (EndlessRunError, LoadError):
+            raise
         except RunError as error:
-            if isinstance(error, EndlessRunError) or "cannot load" in str(error):
-                raise
             errors.append(error)
             continue
         found.setdefault(tuple(map(np.shape, feeds.values())), feeds)
