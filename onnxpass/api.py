@@ -33,7 +33,8 @@ from onnxpass.ir.tensors import Array, Tensor
 from onnxpass.ir.types import DType, OtherType, Shape, TensorType, Type, types_conflict
 from onnxpass.keras_import import from_keras
 from onnxpass.model import Model, Source, load, oldest_ir_version, save
-from onnxpass.pipeline.manager import Context, run
+from onnxpass.pipeline.context import Context
+from onnxpass.pipeline.manager import run
 from onnxpass.pipeline.passes import Edit, Pass, Repeat, RulePass
 from onnxpass.pipeline.registry import Registry, registry
 from onnxpass.pipeline.result import Hooks, Result, Step
@@ -57,7 +58,7 @@ from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.feeds import Feeds, FeedSource
 from onnxpass.runtime.latency import Benchmark, SpeedUp, bench, time_sessions, timing_feeds
 from onnxpass.runtime.runner import Outputs, Runner, Runtime
-from onnxpass.runtime.verify import Case, Contract, Trial, Verdict
+from onnxpass.runtime.verify import Case, Contract, Criterion, Trial, Verdict, Verifier
 from onnxpass.runtime.worker import backend_version
 
 __all__ = [
@@ -70,6 +71,7 @@ __all__ = [
     "Context",
     "Contract",
     "CrashError",
+    "Criterion",
     "DType",
     "Diff",
     "Dim",
@@ -124,6 +126,7 @@ __all__ = [
     "Value",
     "Verdict",
     "VerificationError",
+    "Verifier",
     "backend_version",
     "bench",
     "check",

@@ -16,7 +16,8 @@ from onnxpass.ir.graph import Graph, Value
 from onnxpass.ir.order import postorder
 from onnxpass.ir.tensors import Tensor
 from onnxpass.model import Model, load, oldest_ir_version
-from onnxpass.pipeline.manager import Context, run
+from onnxpass.pipeline.context import Context
+from onnxpass.pipeline.manager import run
 from onnxpass.pipeline.passes import Pass
 from onnxpass.pipeline.result import Result
 from onnxpass.rewrite.rules import Rule

@@ -10,6 +10,7 @@ import onnx
 from onnxpass import dims
 from onnxpass.ir.graph import Graph, Output, Value
 from onnxpass.ir.module import Module
+from onnxpass.ir.recorded import peek
 from onnxpass.ir.types import TensorType, Type, type_from_proto, types_conflict
 
 
@@ -28,8 +29,8 @@ def refresh_annotations(module: Module, *, only_stale: bool = False) -> None:
     for scope in module.graph.scopes():
         for value in scope.values():
             is_public = value.is_input and scope.parent is None
-            if value.declared is not None and not is_public:
-                updates.append((value, restated(value.declared, value)))
+            if not is_public and (declared := peek(value, "declared")) is not None:
+                updates.append((value, restated(declared, value)))
         if scope.parent is not None:
             outputs = scope.outputs
             bodies.append(

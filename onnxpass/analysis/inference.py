@@ -232,7 +232,7 @@ class Inference:
         if not known:
             return
         if not isinstance(subject, Node | Value):
-            if isinstance(subject, Module):
+            if isinstance(subject, Module) or (isinstance(subject, Graph) and subject.own_opsets):
                 self.forget()
             return
         stale = [subject] if isinstance(subject, Value) else _affected(subject)

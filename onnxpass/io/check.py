@@ -8,18 +8,18 @@ import onnx
 
 from onnxpass import ops
 from onnxpass.errors import InvalidModelError, OnnxpassWarning, one_line
-from onnxpass.io.lower import Skeleton, lower
+from onnxpass.io.lower import LoweredModel, lower
 from onnxpass.ir.graph import Node
 from onnxpass.ir.module import Module
 from onnxpass.ops.validity import SCHEMA_ERRORS
 
 
-def lower_checked(module: Module) -> Skeleton:
+def lower_checked(module: Module) -> LoweredModel:
     """Lower `module`. A new fault is an error, and one that it was loaded with is a warning."""
-    skeleton = lower(module)
-    fault = checker_fault(skeleton.proto)
+    lowered = lower(module)
+    fault = checker_fault(lowered.proto)
     if fault is None:
-        return skeleton
+        return lowered
     faults = node_faults(module)
     inherited = None
     if module.origin is not None:
@@ -39,7 +39,7 @@ def lower_checked(module: Module) -> Skeleton:
         )
     message = f"the model was loaded with a fault that onnx's checker reports: {inherited}"
     warnings.warn(message, OnnxpassWarning, stacklevel=3)
-    return skeleton
+    return lowered
 
 
 def checker_fault(proto: onnx.ModelProto) -> str | None:

@@ -21,6 +21,8 @@ class Mark:
     """The passes that were running, outermost first."""
     rule: str = ""
     where: str = ""
+    approximates: bool = False
+    """Whether the rule only approximates what it replaced."""
 
 
 class Journal:
@@ -62,11 +64,11 @@ class Journal:
             if (new := proto.SerializeToString()) != old:
                 self.perform(self._write_proto, self._restore_proto, self._model, proto, old, new)
 
-    def mark(self, rule: str = "", where: str = "") -> None:
+    def mark(self, rule: str = "", where: str = "", *, approximates: bool = False) -> None:
         """Note a point at which the model is whole, for statistics and blame."""
         if not rule:
             self.sync()
-        self.marks.append(Mark(self.position, self.passes, rule, where))
+        self.marks.append(Mark(self.position, self.passes, rule, where, approximates))
 
     def subjects_since(self, position: int) -> list[object]:
         """What each change since `position` touched."""

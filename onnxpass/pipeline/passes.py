@@ -17,7 +17,7 @@ from onnxpass.rewrite.rules import Rule
 from onnxpass.runtime.verify import Contract
 
 if TYPE_CHECKING:
-    from onnxpass.pipeline.manager import Context
+    from onnxpass.pipeline.context import Context
 
 
 @dataclass(frozen=True, repr=False)

@@ -120,6 +120,11 @@ def _passes_in(offer: Any) -> list[type[Pass]]:
         items = [getattr(offer, name) for name in getattr(offer, "__all__", own) if name[0] != "_"]
     classes = [item for item in items if inspect.isclass(item) and issubclass(item, Pass)]
     concrete = [cls for cls in classes if not inspect.isabstract(cls)]
-    if not concrete:
+    if not concrete and not (isinstance(offer, ModuleType) and _registers_more(offer)):
         raise TypeError("it defines no pass")
     return concrete
+
+
+def _registers_more(module: ModuleType) -> bool:
+    """Whether a module imports what registers something other than a pass: an op or a metric."""
+    return not {"declare", "error_metric", "infers", "ops"}.isdisjoint(vars(module))

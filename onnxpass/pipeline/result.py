@@ -10,7 +10,7 @@ import onnxpass
 from onnxpass._version import FORMAT_VERSION
 from onnxpass.model import Model
 from onnxpass.rewrite.driver import Rewrite
-from onnxpass.runtime.runner import input_ports
+from onnxpass.runtime.runner import declared_inputs
 from onnxpass.runtime.verify import Verdict
 
 
@@ -26,7 +26,7 @@ class Summary:
     def of(cls, model: Model) -> Summary:
         """The summary of `model` as it is now."""
         return cls(
-            {port.name: str(port.type) for port in input_ports(model)},
+            {port.name: str(port.type) for port in declared_inputs(model)},
             {output.name: str(output.type) for output in model.graph.outputs},
             dict(sorted(model.op_counts().items())),
         )
@@ -64,6 +64,8 @@ class Result:
     """None if verification was off."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    records: Mapping[str, Any] = field(default_factory=dict)
+    """Plain data that passes left, such as the plans that `quantize` tried."""
 
     @property
     def changed(self) -> bool:
@@ -93,5 +95,39 @@ class Hooks:
     def on_progress(self, done: int, total: int) -> None:
         """The rules have got this far through the nodes."""
 
+    def on_work(self, label: str, done: int, total: int) -> None:
+        """A pass has taken this many of the steps of some long work."""
+
     def before_verification(self) -> None:
         """Models are about to be run and compared."""
+
+
+class AllHooks(Hooks):
+    """Hands each event on to several hooks."""
+
+    def __init__(self, hooks: list[Hooks]) -> None:
+        self._hooks = hooks
+
+    def before_pass(self, step: Step, model: Model) -> None:
+        for hook in self._hooks:
+            hook.before_pass(step, model)
+
+    def after_pass(self, step: Step, model: Model) -> None:
+        for hook in self._hooks:
+            hook.after_pass(step, model)
+
+    def on_rewrite(self, rewrite: Rewrite) -> None:
+        for hook in self._hooks:
+            hook.on_rewrite(rewrite)
+
+    def on_progress(self, done: int, total: int) -> None:
+        for hook in self._hooks:
+            hook.on_progress(done, total)
+
+    def on_work(self, label: str, done: int, total: int) -> None:
+        for hook in self._hooks:
+            hook.on_work(label, done, total)
+
+    def before_verification(self) -> None:
+        for hook in self._hooks:
+            hook.before_verification()

@@ -20,7 +20,8 @@ class Mismatch(VerificationError):
     def __init__(self, verdict: Verdict, culprit: Mark | None) -> None:
         cause = f" The cause is {blame.describe(culprit)}." if culprit else ""
         super().__init__(f"verification failed: {verdict.reason.rstrip('.')}.{cause}")
-        self.verdict, self.culprit = verdict, culprit
+        self.verdict, self.culprits = verdict, [culprit] if culprit else []
+        self.consequence = f"{self} It was left out."
 
 
 class Stages:
@@ -33,7 +34,7 @@ class Stages:
         self.feeds = list(feeds)
         """The user's feeds, and what the edits so far have made of them."""
         self.verdict: Verdict | None = None
-        self._model, self._tolerance = model, tolerance
+        self._model, self.tolerance = model, tolerance
         self._start, self._before = model.journal.position, Runner(model)
 
     @property
@@ -47,7 +48,7 @@ class Stages:
         before.runtime = self.runtime
         after = Runner(self._model, self.runtime)
         verifier = Verifier(
-            contract or Contract(), Trial(before, after, self.feeds), self._tolerance
+            contract or Contract(), Trial(before, after, self.feeds), self.tolerance
         )
 
         def judge(candidate: Runner) -> Verdict:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from onnxpass.errors import OnnxpassError, PassError
 from onnxpass.ir.graph import Node, Value, remove_if_unused
@@ -20,6 +20,10 @@ _REWRITES_PER_NODE = 20
 _SPARE_REWRITES = 1000
 _PROGRESS_STEP = 500
 _FEW_USERS = 4
+
+
+Objection: TypeAlias = Callable[[Node], str | None]
+"""Says why a node is not wanted, if it is not."""
 
 
 class RuleError(PassError):
@@ -50,7 +54,15 @@ class Observer(Protocol):
 class Driver:
     """Applies a set of rules, in the order given, to every node of a model."""
 
-    def __init__(self, module: Module, rules: Sequence[Rule], observer: Observer) -> None:
+    def __init__(
+        self,
+        module: Module,
+        rules: Sequence[Rule],
+        observer: Observer,
+        objections: Sequence[Objection] = (),
+        may_approximate: bool = False,
+    ) -> None:
+        self._objections, self._may_approximate = objections, may_approximate
         self._module, self._rules, self._observer = module, rules, observer
         self._by_op: dict[str, list[Rule]] = {}
         self._matcher = Matcher()
@@ -65,6 +77,11 @@ class Driver:
             self._sweep(nodes)
             if once or len(self._fired) == before:
                 return
+
+    def run_at(self, node: Node) -> None:
+        """Apply the first rule that fits at `node`, if any."""
+        self._budget = _SPARE_REWRITES
+        self._visit(node)
 
     def _sweep(self, nodes: list[Node]) -> None:
         # Going in graph order means that inference, being lazy, sees each node about once.
@@ -99,19 +116,35 @@ class Driver:
                 made = dict.fromkeys(journal.subjects_since(position))
                 built = tuple(item for item in made if isinstance(item, Node))
                 rewrite = Rewrite(rule.name, tuple(dict.fromkeys(found[0].nodes)), built, found[1])
+                if self._objections and self._is_refused(rewrite):
+                    journal.rollback(position)
+                    continue
+                if rule.approximates and not self._may_approximate:
+                    raise PassError("it approximates, so it needs an error budget (--max-error)")
                 where = repr(node)
                 neighbours = self._commit(rewrite, made, first_new)
             except Exception as error:  # A rule is anybody's code.
                 journal.rollback(position)
                 cause = str(error) if isinstance(error, OnnxpassError) else repr(error)
                 raise RuleError(rule.name, node, cause) from error
-            journal.mark(rule.name, where)
+            journal.mark(rule.name, where, approximates=rule.approximates)
             self._count(rule)
             return neighbours
         return []
 
+    def _is_refused(self, rewrite: Rewrite) -> bool:
+        """Whether the rewrite brings in an objection that did not apply to what it replaces."""
+
+        def objected(nodes: Iterable[Node]) -> set[str]:
+            return {n.op_type for n in nodes if n.alive and any(f(n) for f in self._objections)}
+
+        new = objected(node for node in rewrite.built if not node.is_return)
+        return bool(new and new - objected(rewrite.matched))
+
     def _commit(self, rewrite: Rewrite, made: Iterable[object], first_new: int) -> list[Node]:
         for old, new in rewrite.replacements.items():
+            if new.id > first_new and _is_custom(new.producer) and new.shape is None:
+                new.declare(old.type)
             if types_conflict(old.type, new.type):
                 raise PassError(f"it replaces {old.type} by {new.type}")
         self._observer.on_rewrite(rewrite)
@@ -135,6 +168,10 @@ class Driver:
         if len(self._fired) > self._budget:
             busiest = ", ".join(Counter(self._fired[-_SPARE_REWRITES // 10 :]))
             raise PassError(f"after {self._budget} rewrites these rules still fire: {busiest}")
+
+
+def _is_custom(node: Node | None) -> bool:
+    return node is not None and node.signature is None and not node.graph.module.callee(node)
 
 
 def _inherit(old: Value, new: Value, first_new: int) -> None:

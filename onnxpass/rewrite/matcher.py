@@ -198,7 +198,7 @@ def _unmentioned(pattern: Op, node: Node) -> str | None:
     if not node.attributes and node.input_count <= count:
         return None
     known = node.signature
-    mentioned = {known.spelling(name) if known else name for name in pattern.settings}
+    mentioned = {known.setting_name(name) if known else name for name in pattern.settings}
     for name, value in node.attributes.items():
         if name not in mentioned and (known is None or known.defaults.get(name) != value):
             return f"{name}={value!r}"

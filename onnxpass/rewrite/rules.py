@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -17,6 +18,10 @@ Replacement: TypeAlias = Value | Node | Sequence[Value | None] | Mapping[Value, 
 """New values for the roots' results: one, a node's, several, or a mapping from old to new."""
 
 
+RULE_NAMES: set[str] = set()
+"""The names of all the rules that have been made."""
+
+
 class Rule:
     """A rewrite that keeps the values. The `rule` decorator makes one."""
 
@@ -27,8 +32,12 @@ class Rule:
         *,
         since_opset: int = 0,
         shared: bool = False,
+        approximates: bool = False,
     ) -> None:
         self.name = build.__name__
+        RULE_NAMES.add(self.name)
+        self.approximates = approximates
+        """Whether the replacement differs by more than rounding."""
         self.__doc__ = inspect.getdoc(build)
         self._patterns, self._build = patterns, build
         self._since_opset, self._shared = since_opset, shared
@@ -115,16 +124,24 @@ class Rule:
 
 
 def rule(
-    *patterns: Pattern, since_opset: int = 0, shared: bool = False
+    *patterns: Pattern, since_opset: int = 0, shared: bool = False, approximates: bool = False
 ) -> Callable[[Callable[..., Replacement]], Rule]:
     """Turn a function into a rule. It gets a `Builder`, then the pattern's names that it asks for.
 
     The name `root` is always the node to be replaced. The function returns the new value, or None
-    to decline; what it built is then undone. Several patterns, which share a name, match several
-    roots at once, and the function returns a value for each. Unless `shared` is true, a rule
-    does not apply while other nodes need an inner result, because work would be done twice.
+    to decline; what it built is then undone.
+
+    Args:
+        patterns: What to match. Several, which share a name, match several roots at once, and the
+            function then returns a value for each.
+        since_opset: The rule does not apply at an older opset.
+        shared: Apply even while other nodes need an inner result, which does that work twice.
+        approximates: The replacement differs by more than rounding. Such a rule needs the user's
+            `max_error`, and is judged by it.
     """
-    return lambda build: Rule(patterns, build, since_opset=since_opset, shared=shared)
+    return functools.partial(
+        Rule, patterns, since_opset=since_opset, shared=shared, approximates=approximates
+    )
 
 
 def _root_ops(pattern: Pattern) -> frozenset[str] | None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -28,13 +28,22 @@ class Verdict:
     """Why it failed or could not be verified."""
     notes: tuple[str, ...] = ()
     runs: int = 0
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Further figures that a criterion gives, such as an upper bound of the error."""
 
     def __add__(self, other: Verdict) -> Verdict:
         """The verdict on two stages together: the worse one."""
         worse = max(self, other, key=lambda v: ("verified", "unverified", "failed").index(v.status))
         notes = tuple(dict.fromkeys(self.notes + other.notes))
         error = max(self.error, other.error)
-        return Verdict(worse.status, error, worse.reason, notes, self.runs + other.runs)
+        return Verdict(
+            worse.status,
+            error,
+            worse.reason,
+            notes,
+            self.runs + other.runs,
+            {**self.metrics, **other.metrics},
+        )
 
     def __str__(self) -> str:
         runs = f"{self.runs} run{'s' * (self.runs != 1)}"
@@ -65,6 +74,15 @@ class Case:
     expected: Outputs
     select: Callable[[Outputs], Outputs] | None = None
     """Picks from the new model's outputs the part that the contract speaks of."""
+    runner: Runner | None = None
+    """What runs in the new model's place, if that is only a part of it or cannot run itself."""
+
+
+class Criterion(Protocol):
+    """What decides whether a result is close enough to what was expected."""
+
+    def judge(self, runs: Iterable[tuple[Case, Outputs]]) -> Verdict:
+        """The verdict on all the runs together. Each is a case, and what the result returned."""
 
 
 class Contract:
@@ -73,6 +91,11 @@ class Contract:
     Override `new_feeds` and `expected` to start from feeds of the original, or else `cases`.
     A `RunError` from these makes the verdict *unverified*.
     """
+
+    criterion: Criterion | None = None
+    """For an edit that approximates: what judges it, on the contract's own cases alone."""
+    compared_with: str = ""
+    """What the expected outputs come from, in words that follow "compared with"."""
 
     def new_feeds(self, trial: Trial, feeds: Feeds) -> Feeds:
         """The new model's inputs, given the original's."""
@@ -99,8 +122,22 @@ class Verifier:
     tolerance: Tolerance
     cases: list[Case] = field(default_factory=list)
 
+    @classmethod
+    def of(
+        cls, original: Runner, feeds: Sequence[Feeds], criterion: Tolerance | Criterion
+    ) -> Verifier:
+        """A verifier that holds candidates to what `original` returns on just these feeds."""
+        contract, trial = Contract(), Trial(original, original, feeds)
+        if isinstance(criterion, Tolerance):
+            return cls(contract, trial, criterion)
+        contract.criterion = criterion
+        return cls(contract, trial, Tolerance())
+
     def judge(self, candidate: Runner) -> Verdict:
         """Run `candidate` on each case."""
+        if criterion := self.contract.criterion:
+            cases = self.contract.cases(self.trial)
+            return criterion.judge((case, _selected(case, candidate)) for case in cases)
         try:
             self.cases = self.cases or self._make_cases()
         except RunError as error:
@@ -194,5 +231,5 @@ def _is_all_nan(result: object) -> bool:
 
 
 def _selected(case: Case, candidate: Runner) -> Outputs:
-    outputs = candidate.run(case.feeds)
+    outputs = (case.runner or candidate).run(case.feeds)
     return case.select(outputs) if case.select else outputs

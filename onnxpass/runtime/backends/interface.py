@@ -39,7 +39,9 @@ def _with_rank(array: NDArray[Any], kind: onnx.TypeProto.Tensor) -> NDArray[Any]
     if len(sizes) > open_axes or 0 < len(sizes) < open_axes:
         return array
     remaining = iter(sizes)
-    return array.reshape([1 if dim.dim_value == 1 else next(remaining, 1) for dim in kind.shape.dim])
+    return array.reshape(
+        [1 if dim.dim_value == 1 else next(remaining, 1) for dim in kind.shape.dim]
+    )
 
 
 def _with_dtype(array: NDArray[Any], elem_type: int) -> NDArray[Any]:
