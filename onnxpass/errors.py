@@ -2,10 +2,19 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class OnnxpassError(Exception):
-    """Base class of every error below."""
+    """Base class of every error below. Each can be pickled, so it can cross a process pool."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls the class with `args`, which a subclass's own __init__ may not take.
+        return _restored, (type(self), self.args), vars(self)
+
+
+def _restored(cls: type[OnnxpassError], args: tuple[object, ...]) -> OnnxpassError:
+    return cls.__new__(cls, *args)
 
 
 class UsageError(OnnxpassError):

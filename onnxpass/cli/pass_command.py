@@ -25,6 +25,8 @@ from onnxpass.pipeline.options import (
 from onnxpass.pipeline.registry import registry
 
 _DEST = "option:"
+_SHARED_FLAGS = ("provider", "threads", "max_error")
+"""Flags of every command. A pass's option of the same name takes over the flag and serves both."""
 
 
 def run_pass_command(name: str, words: Sequence[str]) -> int:
@@ -37,6 +39,9 @@ def run_pass_command(name: str, words: Sequence[str]) -> int:
     for option in options_of(cls):
         _add_flag(group, option)
     args = parser.parse(words)
+    for option in options_of(cls):
+        if option.name in _SHARED_FLAGS and (word := getattr(args, _DEST + option.name)):
+            setattr(args, option.name, _read(option, word))
     given = ((option, getattr(args, _DEST + option.name)) for option in options_of(cls))
     options = {option.name: _read(option, value) for option, value in given if value is not None}
     return transform(args, args.model, registry().create(name, **options))

@@ -10,18 +10,23 @@ from onnxpass.cli.output import add_json_flag, emit
 from onnxpass.cli.running import (
     add_custom_ops_flag,
     add_feeds_flag,
+    add_max_error_flag,
+    add_provider_flag,
+    add_threads_flag,
     add_report_flag,
     add_tolerance_flags,
 )
 from onnxpass.cli.watch import PrintAfterChange, progress_bar
-from onnxpass.errors import FileError, OnnxpassError, OnnxpassWarning, UsageError
+from onnxpass.errors import OnnxpassError, OnnxpassWarning
+from onnxpass.io import files, write
 from onnxpass.model import Model, load, save
 from onnxpass.pipeline.manager import Pipeline, run
 from onnxpass.report.bench import render_benchmark
 from onnxpass.report.page import Report
 from onnxpass.report.run import render_result
+from onnxpass.runtime import worker
 from onnxpass.runtime.latency import Benchmark, bench
-from onnxpass.runtime.runner import Runner
+from onnxpass.runtime.runner import Runner, Runtime
 
 
 def add_output_flags(parser: argparse.ArgumentParser) -> None:
@@ -63,23 +68,35 @@ def add_transform_flags(parser: argparse.ArgumentParser) -> None:
         "--require-verified", action="store_true", help="fail if the result cannot be verified"
     )
     add_tolerance_flags(checks)
-    add_custom_ops_flag(checks)
+    add_max_error_flag(checks)
+    runtime = parser.add_argument_group("the runtime that the result is verified and timed in")
+    add_provider_flag(runtime)
+    add_threads_flag(runtime)
+    add_custom_ops_flag(runtime)
 
 
 def check_destinations(sources: list[str], out: str | None, report: str | None) -> None:
-    """Refuse, before any work, files that cannot be written or that would replace a model."""
-    for path in map(Path, filter(None, (out, report))):
-        if not path.parent.is_dir() or path.is_dir():
-            cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-            raise FileError(f"cannot write {path}: {cause}")
-    if report and Path(report).resolve() in (Path(p).resolve() for p in (*sources, out) if p):
-        raise UsageError(f"the report would overwrite the model {report}")
+    """Refuse, before any work, files that cannot be written or that the run is known to read."""
+    for source in sources:
+        files.model_file(Path(source), Path(source))
+    if out:
+        write.require_model_path(Path(out))
+        files.reserve(Path(out), "the model")
+        files.reserve(write.data_path(Path(out)), "the model's external data")
+    if report:
+        files.require_writable(Path(report))
+        files.reserve(Path(report), "the report")
 
 
+@files.guarded()
 def transform(args: argparse.Namespace, source: str, pipeline: Pipeline) -> int:
     """Run a pipeline on the model at `source`, write the result and say what happened."""
-    check_destinations([source], args.out, args.report)
+    if not args.no_verify and worker.is_isolated(Runtime()):
+        worker.start()  # It takes a moment, in which the model can load.
+    for library in args.custom_ops:
+        files.input_file(library, "a library of custom ops")
     model, report = load(source), Report(f"{Path(source).name} to {Path(args.out).name}")
+    check_destinations([], args.out, args.report)
     original = Runner(model) if args.bench else None
     with progress_bar() as bar:
         watcher = PrintAfterChange() if args.print_after_change else bar
@@ -92,9 +109,13 @@ def transform(args: argparse.Namespace, source: str, pipeline: Pipeline) -> int:
             rtol=args.rtol,
             atol=args.atol,
             custom_ops=args.custom_ops,
+            provider=args.provider,
+            threads=args.threads,
+            max_error=args.max_error,
             hooks=[watcher, report] if args.report else [watcher],
         )
     benchmark = _compared(original, model, args) if original else None
+    check_destinations([], args.out, args.report)  # The passes may have read more files.
     if args.report:
         report.save(args.report, result, benchmark)
     save(model, args.out, external_data=args.external_data)
@@ -111,7 +132,7 @@ def _compared(original: Runner, model: Model, args: argparse.Namespace) -> Bench
     for feeds in args.feeds, ():
         try:
             return bench(
-                original, model, names=["before", "after"], feeds=feeds, custom_ops=args.custom_ops
+                original, model, names=["before", "after"], feeds=feeds, threads=args.threads or 0, provider=args.provider, custom_ops=args.custom_ops
             )
         except OnnxpassError as error:
             cause = error

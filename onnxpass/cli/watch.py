@@ -41,6 +41,9 @@ class _ProgressBar(Hooks):
     def on_progress(self, done: int, total: int) -> None:
         self._progress.update(self._task, completed=done, total=total)
 
+    def on_work(self, label: str, done: int, total: int) -> None:
+        self._progress.update(self._task, description=label, completed=done, total=total)
+
     def before_verification(self) -> None:
         self._progress.update(self._task, description="verifying", completed=0)
 

@@ -9,7 +9,7 @@ import onnx
 
 from onnxpass.errors import FileError, InvalidModelError, OnnxpassWarning
 from onnxpass.ir.tensors import Extent, Tensor
-from onnxpass.model import Model, Source, lift_model, read_source
+from onnxpass.model import Model, Source, lift_source, read_source
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,10 @@ def open_model(source: Source | Model) -> Model:
             return absent_tensor(tensor, error)
 
     try:
-        model = lift_model(proto, read)
+        model = lift_source(proto, reader, read)
     except InvalidModelError as error:
         subject = reader.model_path or "the model"
         raise InvalidModelError(f"{subject} is invalid: {error}. Try `onnxpass check`.") from error
     if errors:
         warnings.warn(str(errors[0]), OnnxpassWarning, stacklevel=3)
-    vars(model)["data_files"] = tuple(reader.files.values())
     return model

@@ -24,6 +24,7 @@ _PARSE_ERRORS = (
 MAX_BODY_DEPTH = 30
 """How deep bodies may nest. Protobuf's own limit, which onnxruntime has too, is just above."""
 TOO_DEEP = f"nests bodies more than {MAX_BODY_DEPTH} levels deep."
+NOT_UTF8 = "is not UTF-8 text. Save it as UTF-8; PowerShell's `>` writes UTF-16."
 _CONVERT = "Convert it with `onnxpass convert`."
 _EXPORT = "Export it with torch.onnx.export."
 _SIGNATURES = {
@@ -80,6 +81,8 @@ def parse_proto(data: bytes | mmap.mmap, subject: str, form: str = "protobuf") -
         )
         if "depth" in str(detail).lower():
             cause = TOO_DEEP
+        elif isinstance(error, UnicodeDecodeError):
+            cause = NOT_UTF8
         elif form == "protobuf":
             cause = "is cut short or damaged, or is not an ONNX model."
         else:

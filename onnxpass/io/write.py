@@ -1,185 +1,180 @@
-"""Writing a model, streamed and atomically: its one rename is the moment that it changes."""
+"""Saving a model and its external data so that, at every moment, the two on disk match.
+
+Two files cannot be swapped at once. So where the old `m.onnx` reads `m.onnx.data`, the new data
+gets a second name for a moment. Each step is one rename, and a kill may come between any two:
+
+1. the new data becomes `m.onnx.1.data`;
+2. a new model that reads that name becomes `m.onnx`;
+3. a link to the new data becomes `m.onnx.data`, which nothing reads by now;
+4. a new model that reads that name becomes `m.onnx`, and `m.onnx.1.data` goes.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import mmap
 import os
 import re
-import secrets
 import shutil
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import onnx
-from google.protobuf.message import Message
 
-from onnxpass.errors import FileError, OnnxpassWarning
+from onnxpass.errors import FileError
+from onnxpass.io import files
 from onnxpass.io.external import DataFile
 from onnxpass.io.lower import LoweredModel
 from onnxpass.io.read import file_format
-from onnxpass.ir.tensors import Chunk
+from onnxpass.io.serialize import DATA_TRAILER, protobuf_chunks, with_data_in, write_data
+from onnxpass.io.text import to_text_format
 
-# Ends each data file that we write, so that we never remove anybody else's.
-_TRAILER = b"\0external data written by onnxpass\0"
-_PAGE_BYTES = 4096
-_LENGTH_DELIMITED = 2
+atomic_file = files.atomic_file
+
+# Programs go by these suffixes, and would take an ONNX file for a damaged one of their own.
+_OTHER_FORMATS = {
+    "onnxruntime's own format": ".ort",
+    "another runtime's format": ".engine .gguf .mlmodel .mnn .plan .rknn .tflite .trt .xml",
+    "a training framework's format": ".ckpt .h5 .keras .pt .pth .safetensors",
+    "numpy's format": ".npy .npz",
+    "an archive": ".7z .bz2 .gz .tar .tgz .xz .zip",
+}
+
+
+def require_model_path(path: Path) -> None:
+    """Refuse a path that a model cannot be saved to."""
+    for kind, suffixes in _OTHER_FORMATS.items():
+        if path.suffix.lower() in suffixes.split():
+            raise FileError(
+                f"cannot write {path}: {path.suffix} stands for {kind}. "
+                "Use .onnx, .json, .textproto or .onnxtxt."
+            )
+    files.require_writable(path, model=path)
+
+
+def data_path(path: Path, number: int = 0) -> Path:
+    """Where the weights of the model at `path` go. Numbers serve if that name is taken."""
+    return path.with_name(f"{path.name}.{number}.data" if number else f"{path.name}.data")
 
 
 def write_model(lowered: LoweredModel, path: Path, *, external: bool) -> None:
     """Write a model to `path`, or else leave `path` and its data as they were."""
-    data_path, old_data = None, _replaced_data(path)
+    require_model_path(path)
+    with files.scratch_files(path) as scratch:
+        if external and lowered.stubs:
+            mode_of = data_path(path) if data_path(path).is_file() else path
+            with scratch.create(mode_of) as (data, file):
+                write_data(lowered, file)
+            with files.folder_lock(path.parent):
+                _put_in_place(lowered, data, path, scratch)
+        else:
+            written = _write_proto(lowered, path, scratch)
+            with files.folder_lock(path.parent):
+                written.replace(path)
+                _remove_unused_data(path)
+
+
+def _put_in_place(lowered: LoweredModel, data: Path, path: Path, scratch: files.Scratch) -> None:
+    """Take the steps in this module's docstring, or only the last two if they are enough."""
+    names = (data_path(path, number) for number in itertools.count())
+    target = next(name for name in names if _is_replaceable(name, path))
+    renames = []
+    if _reads(path, target):
+        interim = next(name for name in names if not os.path.lexists(name))
+        model = _write_proto(with_data_in(lowered, interim.name), path, scratch)
+        renames += [(_second_name(data, scratch), interim), (model, path)]
+    model = _write_proto(with_data_in(lowered, target.name), path, scratch)
+    renames += [(data, target), (model, path)]
+    DataFile.hold_all(target)
     try:
-        with atomic_file(path) as file:
-            if external and lowered.stubs:
-                data_path = _unused_data_path(path)
-                with atomic_file(data_path) as data_file:
-                    write_data(lowered, data_file, data_path.name)
-                lowered = LoweredModel(lowered.proto, [])
-            _write_proto(lowered, file, file_format(path))
-    except BaseException:
-        if data_path is not None and not _mentions(path, data_path.name):
-            data_path.unlink(missing_ok=True)
-        raise
-    _remove_unused_data(old_data)
+        # All is written by now, so a full disk cannot stop this half way.
+        for source, destination in renames:
+            source.replace(destination)
+    finally:
+        _remove_unused_data(path)
 
 
-def _replaced_data(path: Path) -> list[Path]:
-    """The data files that we wrote for the model now at `path`."""
+def _write_proto(lowered: LoweredModel, path: Path, scratch: files.Scratch) -> Path:
+    form = file_format(path)
+    with scratch.create(mode_of=path) as (written, file):
+        if form == "protobuf":
+            file.writelines(protobuf_chunks(lowered))
+        else:
+            file.write(to_text_format(lowered.fill(), form, path))
+    return written
+
+
+def _second_name(data: Path, scratch: files.Scratch) -> Path:
+    link = scratch.new_path()
+    try:
+        link.hardlink_to(data)
+    except OSError:  # FAT and some network file systems have no links.
+        with scratch.create(mode_of=data) as (link, file), data.open("rb") as source:
+            shutil.copyfileobj(source, file)
+    return link
+
+
+def _remove_unused_data(path: Path) -> None:
+    """Remove the data that we wrote for earlier models at `path`, or in saves that were killed."""
     pattern = re.compile(re.escape(path.name) + r"(\.\d+)?\.data")
     with contextlib.suppress(OSError):
-        named = [file for file in path.parent.iterdir() if pattern.fullmatch(file.name)]
-        return [file for file in named if _is_ours(file) and _mentions(path, file.name)]
-    return []
+        for data in [file for file in path.parent.iterdir() if pattern.fullmatch(file.name)]:
+            if _is_ours(data) and not _reads(path, data) and _is_replaceable(data, path):
+                DataFile.hold_all(data)
+                data.unlink()
 
 
-def _remove_unused_data(candidates: list[Path]) -> None:
-    """Remove those of `candidates` that no file beside them names, such as a copy of the model."""
-    for data_path in candidates:
-        with contextlib.suppress(OSError):
-            others = (file for file in data_path.parent.iterdir() if file.suffix != ".data")
-            if not any(_mentions(file, data_path.name) for file in others):
-                DataFile.hold_all(data_path)
-                data_path.unlink()
+def _is_replaceable(data: Path, path: Path) -> bool:
+    """Whether a save to `path` may take the name `data`: it is free, or serves no other model."""
+    if files.read_as(data, model=path):
+        return False
+    if not os.path.lexists(data):
+        return True
+    if not (_is_ours(data) or (data.is_file() and _reads(path, data))):
+        return False
+    return not any(_reads(other, data) for other in _neighbours(path))
 
 
-@contextlib.contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on disk."""
-    scratch = path.parent / f".onnxpass-{secrets.token_hex(6)}.tmp"
-    try:
-        if path.exists() and not path.is_file():
-            raise FileError(f"cannot write {path}: it is not a regular file")
-        with scratch.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, scratch)
-        scratch.replace(path)
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+def _neighbours(path: Path) -> Iterator[Path]:
+    for other in path.parent.iterdir():
+        is_scratch = other.name.startswith(files.SCRATCH_PREFIX)
+        if other.suffix != ".data" and not is_scratch and not _is_same_entry(other, path):
+            yield other
 
 
-def write_data(lowered: LoweredModel, file: BinaryIO, location: str) -> None:
-    """Stream the large tensors into `file`, and point the stubs at it."""
-    for stub, tensor in lowered.stubs:
-        # A runtime can map a tensor that starts on a page.
-        file.write(bytes(-file.tell() % (_PAGE_BYTES if tensor.nbytes > 1 << 20 else 64)))
-        del stub.external_data[:]
-        for key, value in (
-            ("location", location),
-            ("offset", file.tell()),
-            ("length", tensor.nbytes),
-        ):
-            stub.external_data.add(key=key, value=str(value))
-        file.writelines(tensor.chunks())
-    file.write(_TRAILER)
+def _is_same_entry(listed: Path, path: Path) -> bool:
+    """Whether these are one name, if the file system ignores case. Two links are two models."""
+    same_but_for_case = listed.name.casefold() == path.name.casefold()
+    return listed == path or (same_but_for_case and path.exists() and listed.samefile(path))
 
 
-def _write_proto(lowered: LoweredModel, file: BinaryIO, form: str) -> None:
-    if form == "protobuf":
-        file.writelines(_serialized(lowered))
-        return
-    proto = lowered.fill()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The onnxtxt format is experimental")
-        file.write(onnx.serialization.registry.get(form).serialize_proto(proto))
-    if form == "onnxtxt":
-        message = (
-            ".onnxtxt holds no doc strings or metadata below the model's own, and no sparse "
-            "tensors; .onnx, .json and .textproto hold everything"
+def _is_ours(data: Path) -> bool:
+    if data.is_symlink() or not data.is_file() or data.stat().st_size < len(DATA_TRAILER):
+        return False
+    with data.open("rb") as file:
+        file.seek(-len(DATA_TRAILER), os.SEEK_END)
+        return file.read() == DATA_TRAILER
+
+
+def _reads(path: Path, data: Path) -> bool:
+    """Whether `path` may be a model that has external data in `data`, which lies beside it."""
+    names = data.name, f"./{data.name}"
+    is_binary = file_format(path) == "protobuf"
+    if is_binary:
+        entries = (onnx.StringStringEntryProto(key="location", value=name) for name in names)
+        needles = [entry.SerializeToString() for entry in entries]
+    else:
+        quoted = (
+            json.dumps(name, ensure_ascii=escape) for name in names for escape in (False, True)
         )
-        warnings.warn(message, OnnxpassWarning, stacklevel=2)
-
-
-def _serialized(lowered: LoweredModel) -> Iterator[Chunk]:
-    """The bytes of a model, with the main graph's weights in memory one at a time."""
-    model, graph = lowered.proto, lowered.proto.graph
-    initializers = list(graph.initializer)
-    own = set(map(id, initializers))
-    lowered.fill([pair for pair in lowered.stubs if id(pair[0]) not in own])
-    weights = {id(stub): tensor for stub, tensor in lowered.stubs}
-    entries = []
-    for proto in initializers:
-        if tensor := weights.get(id(proto)):
-            proto.ClearField("external_data")
-            proto.ClearField("data_location")
-        size = tensor.nbytes if tensor else 0
-        head = proto.SerializeToString() + (_field(proto, "raw_data", size) if tensor else b"")
-        entries.append((_field(graph, "initializer", len(head) + size) + head, tensor, size))
-    graph.ClearField("initializer")
-    rest = graph.SerializeToString()
-    # Fields go in the order of their numbers, so that a file cut short lacks its opsets.
-    after = onnx.ModelProto()
-    for descriptor, value in model.ListFields():
-        if descriptor.number > model.GRAPH_FIELD_NUMBER:
-            getattr(after, descriptor.name).extend(value)
-            model.ClearField(descriptor.name)
-    model.ClearField("graph")
-    yield model.SerializeToString()
-    yield _field(model, "graph", len(rest) + sum(len(head) + size for head, _, size in entries))
-    yield rest
-    for head, tensor, _ in entries:
-        yield head
-        yield from tensor.chunks() if tensor else ()
-    yield after.SerializeToString()
-
-
-def _field(message: Message, name: str, length: int) -> bytes:
-    """What precedes a field of `length` bytes in protobuf's wire format."""
-    number = message.DESCRIPTOR.fields_by_name[name].number
-    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(length)
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
-
-
-def _unused_data_path(path: Path) -> Path:
-    numbered = (f"{path.name}.{number}.data" for number in itertools.count(1))
-    paths = map(path.with_name, itertools.chain([f"{path.name}.data"], numbered))
-    return next(candidate for candidate in paths if not os.path.lexists(candidate))
-
-
-def _is_ours(path: Path) -> bool:
-    if path.is_symlink() or path.stat().st_size < len(_TRAILER):
+        needles = [text.encode() for text in quoted]
+    try:
+        if not path.is_file() or not 0 < path.stat().st_size <= onnx.checker.MAXIMUM_PROTOBUF:
+            return False
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            may_be_model = text[:1] == b"\x08" or not is_binary  # The tag of ir_version.
+            return may_be_model and any(text.find(needle) >= 0 for needle in needles)
+    except (FileNotFoundError, PermissionError):  # It has gone since, or is somebody else's.
         return False
-    with path.open("rb") as file:
-        file.seek(-len(_TRAILER), os.SEEK_END)
-        return file.read() == _TRAILER
-
-
-def _mentions(path: Path, name: str) -> bool:
-    """Whether `path` may be a model that has external data in the file `name`."""
-    if not path.is_file() or not 0 < path.stat().st_size <= onnx.checker.MAXIMUM_PROTOBUF:
-        return False
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        may_be_model = data[:1] == b"\x08" or file_format(path) != "protobuf"
-        return may_be_model and data.find(os.fsencode(name)) >= 0

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import networkx as nx
 import onnx
@@ -29,6 +29,7 @@ from onnxpass.ir.types import DType, Shape, TensorType, Type, type_from_proto
 
 if TYPE_CHECKING:
     from onnxpass.ir.module import Module
+    from onnxpass.model import Model
 
 _RETURN = "<return>"
 
@@ -156,8 +157,9 @@ class Value(_Member):
         return self.graph._module.inference.elements_of(self)
 
     def declare(self, new_type: Type | None) -> None:
-        """State this value's type in the model."""
+        """State this value's type in the model. For the result of a custom op, it is believed."""
         self.declared = None if new_type is None else new_type.to_proto()
+        self.graph._module.inference.trust(self, new_type)
 
     def replace_uses(self, new: Value, uses: Iterable[Use] | None = None) -> None:
         """Make all of this value's readers, or those in `uses`, read `new`."""
@@ -408,9 +410,9 @@ class Graph(Recorded):
         self.journal.perform(_open, _close, self._return)
 
     @property
-    def module(self) -> Module:
+    def module(self) -> Model:
         """The model that this graph is part of."""
-        return self._module._handle() or self._module
+        return cast("Model", self._module._handle() or self._module)
 
     @property
     def journal(self) -> Journal:

@@ -19,17 +19,6 @@ from onnxpass.ir.journal import Journal
 from onnxpass.ir.recorded import DictField, ProtoField, Recorded
 from onnxpass.ir.types import Type
 
-_RANDOM_OPS = frozenset(
-    {
-        "Bernoulli",
-        "Multinomial",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-    }
-)
-
 
 class Inference(Protocol):
     """What answers `Value.type` and `Value.elements`."""
@@ -37,6 +26,7 @@ class Inference(Protocol):
     def type_of(self, value: Value) -> Type | None: ...
     def elements_of(self, value: Value) -> tuple[Dim, ...] | None: ...
     def depth_of(self, value: Value) -> int: ...
+    def trust(self, value: Value, stated: Type | None) -> None: ...
     def forget(self) -> None: ...
 
 
@@ -177,7 +167,7 @@ class Module(Recorded):
         """
 
         def keys_called_by(nodes: Iterable[Node]) -> list[tuple[str, str, str]]:
-            callees = filter(None, map(self.callee, _with_bodies(nodes)))
+            callees = filter(None, map(self.callee, with_bodies(nodes)))
             return [function.key for function in callees]
 
         def keys_needed_by(key: tuple[str, str, str]) -> list[tuple[str, str, str]]:
@@ -188,14 +178,6 @@ class Module(Recorded):
         first = keys_called_by(self.graph.nodes if nodes is None else nodes)
         keys = order.postorder(first, keys_needed_by, lambda k: f"function {k[1]!r} calls itself")
         return [self.functions[key] for key in keys]
-
-    def is_deterministic(self, node: Node) -> bool:
-        """Whether equal inputs are known to give equal results. An unknown op may be random."""
-        called = (inner for f in self.called_functions([node]) for inner in f.graph.nodes)
-        return all(
-            self.callee(inner) or (inner.signature is not None and not _is_random(inner))
-            for inner in _with_bodies([node, *called])
-        )
 
     def value(self, name: str) -> Value:
         """The tensor of this name: an input or output, else the outermost that has it."""
@@ -220,7 +202,8 @@ class Module(Recorded):
         raise UsageError(f"the model has no node {name!r}.{hint}")
 
 
-def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    """These nodes, each after the nodes of its bodies."""
     for node in nodes:
         for body in node.bodies:
             yield from body.walk()
@@ -231,11 +214,3 @@ def _sync_between_passes(journal: Journal) -> None:
     """A pass may take a checkpoint at each node, so in one the manager's syncs have to do."""
     if not journal.passes:
         journal.sync()
-
-
-def _is_random(node: Node) -> bool:
-    if node.is_op("Dropout"):
-        return node.get("training_mode", False) not in (False, (False,)) or not node.get(
-            "is_test", 1
-        )
-    return node.op_type in _RANDOM_OPS

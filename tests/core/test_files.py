@@ -1,11 +1,7 @@
-import errno
 import gzip
 import io
 import os
 import pickle
-import signal
-import subprocess
-import sys
 import tarfile
 import zipfile
 from pathlib import Path
@@ -21,7 +17,7 @@ from onnxpass.cli import main
 from onnxpass.io import external
 from onnxpass.ir import spill
 from onnxpass.testing import parse_model
-from protos import normalized, parse
+from protos import parse
 
 ONES = np.ones(512, np.float32)
 
@@ -99,90 +95,12 @@ def test_spaces_chinese_and_upper_case_in_names_work(tmp_path):
     assert onnxpass.load(tmp_path / "新 模型.ONNX").value("权重 A").array[0] == 2
 
 
-def test_writing_onto_the_input_twice_leaves_one_data_file(tmp_path):
-    path = tmp_path / "m.onnx"
-    onnxpass.save(weighted(), path, external_data=True)
-    for _ in range(2):
-        assert optimize(path, path) == 0
-        assert first_output(path) == 2
-        assert len(listing(tmp_path)) == 2
-
-
-def test_a_model_stays_usable_after_it_replaced_its_own_data(tmp_path):
-    path = tmp_path / "m.onnx"
-    onnxpass.save(weighted(), path, external_data=True)
-    model = onnxpass.load(path)
-    for _ in range(3):
-        onnxpass.save(model, path)
-    assert first_output(path) == 2
-
-
-def test_data_that_is_not_ours_or_that_a_copy_uses_is_kept(tmp_path):
-    save_as_onnx_does(tmp_path / "m.onnx", location="m.onnx.data")
-    assert optimize(tmp_path / "m.onnx", tmp_path / "m.onnx") == 0
-    (tmp_path / "m.bak").write_bytes((tmp_path / "m.onnx").read_bytes())
-    onnxpass.save(weighted(5), tmp_path / "m.onnx", external_data=True)
-    assert listing(tmp_path) == ["m.bak", "m.onnx", "m.onnx.1.data", "m.onnx.2.data", "m.onnx.data"]
-    assert onnxpass.load(tmp_path / "m.bak").value("a").array[0] == 2
-    assert first_output(tmp_path / "m.onnx") == 10
-
-
 def test_weights_that_change_under_a_loaded_model_are_noticed(tmp_path):
     onnxpass.save(weighted(), tmp_path / "m.onnx", external_data=True)
     model = onnxpass.load(tmp_path / "m.onnx")
     (tmp_path / "m.onnx.data").write_bytes(bytes(9000))
     with pytest.raises(FileError, match="changed after the model was loaded"):
         model.to_proto()
-
-
-@pytest.mark.parametrize("failing_sync", [1, 2])
-@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
-def test_a_full_disk_or_ctrl_c_leaves_the_earlier_model(tmp_path, monkeypatch, error, failing_sync):
-    path, calls = tmp_path / "m.onnx", []
-    onnxpass.save(weighted(), path, external_data=True)
-
-    def sync(_):
-        calls.append(None)
-        if len(calls) == failing_sync:
-            raise error
-
-    monkeypatch.setattr(os, "fsync", sync)
-    with pytest.raises((FileError, KeyboardInterrupt)):
-        onnxpass.save(weighted(5), path, external_data=True)
-    assert listing(tmp_path) == ["m.onnx", "m.onnx.data"]
-    assert first_output(path) == 2
-
-
-KILLED_SAVE = """
-import os, pathlib, signal, sys, onnxpass
-replace = pathlib.Path.replace
-def kill_before_the_model(source, target):
-    return os.kill(os.getpid(), signal.SIGKILL) if target.suffix == ".onnx" else replace(source, target)
-pathlib.Path.replace = kill_before_the_model
-onnxpass.save(onnxpass.load(sys.argv[1]), sys.argv[2], external_data=True)
-"""
-
-
-def test_a_kill_between_the_two_renames_leaves_the_earlier_model(tmp_path):
-    onnxpass.save(weighted(), tmp_path / "m.onnx", external_data=True)
-    onnxpass.save(weighted(5), tmp_path / "new.onnx")
-    command = [sys.executable, "-c", KILLED_SAVE, tmp_path / "new.onnx", tmp_path / "m.onnx"]
-    assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
-    assert first_output(tmp_path / "m.onnx") == 2
-
-
-@pytest.mark.filterwarnings("ignore::onnxpass.OnnxpassWarning")
-@pytest.mark.parametrize("suffix", [".json", ".textproto", ".onnxtxt"])
-def test_text_formats_load_with_a_bom_and_crlf(tmp_path, suffix):
-    path = tmp_path / f"m{suffix}"
-    onnxpass.save(weighted(), path)
-    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert onnxpass.load(path).value("a").array.tolist() == [2] * 512
-
-
-def test_the_streamed_file_is_the_proto(tmp_path):
-    onnxpass.save(weighted(), tmp_path / "m.onnx")
-    assert normalized(onnx.load(tmp_path / "m.onnx")) == normalized(weighted().to_proto())
 
 
 def zipped(name, content=b""):

@@ -10,7 +10,8 @@ import gc
 
 from onnxpass.cli.output import add_json_flag, emit
 from onnxpass.cli.running import add_feeds_flag
-from onnxpass.cli.transform import add_output_flags
+from onnxpass.cli.transform import add_output_flags, check_destinations
+from onnxpass.io.files import input_file
 from onnxpass.keras_import import from_keras
 from onnxpass.model import save
 from onnxpass.report.run import render_result
@@ -27,6 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     """Run the command."""
+    input_file(args.model, "the Keras model")
+    check_destinations([], args.out, None)
     gc.enable()  # An export leaves much garbage behind.
     model, result = from_keras(args.model, feeds=args.feeds, verify=not args.no_verify)
     save(model, args.out, external_data=args.external_data)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from onnxpass.cli.transform import add_transform_flags, transform
 from onnxpass.errors import FileError
+from onnxpass.io.files import input_file
+from onnxpass.io.read import NOT_UTF8
 from onnxpass.pipeline.text import parse_pipeline
 
 
@@ -33,8 +34,8 @@ def _resolve(text: str) -> str:
     if not text.startswith("@"):
         return text
     try:
-        return Path(text[1:]).read_text(encoding="utf-8-sig")
+        return input_file(text[1:], "the pipeline").read_text(encoding="utf-8-sig")
     except OSError as error:
         raise FileError(f"cannot read the pipeline {text[1:]}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise FileError(f"the pipeline {text[1:]} is not UTF-8 text. Save it as UTF-8.") from error
+        raise FileError(f"the pipeline {text[1:]} {NOT_UTF8}") from error
