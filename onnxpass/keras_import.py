@@ -8,7 +8,7 @@ import io
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from onnxpass.pipeline.registry import registry
 from onnxpass.pipeline.result import Result
 from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.feeds import Feeds, FeedSource, load_feeds
-from onnxpass.runtime.runner import Runner
+from onnxpass.runtime.runner import Runner, declared_inputs
 from onnxpass.runtime.verify import Verdict
 
 
@@ -41,9 +41,9 @@ def from_keras(
     verify: bool = True,
 ) -> tuple[Model, Result]:
     """An optimized model from a .keras or .h5 file, with a verdict against Keras's predictions."""
-    given = load_feeds(feeds)
     source = _load(Path(path))
     model = _exported(source)
+    given = load_feeds(feeds, declared_inputs(model))
     result = run(model, registry().create("optimize"), feeds=given, verify=verify)
     if not verify:
         return model, result
@@ -105,7 +105,7 @@ def _exported(source: Any) -> Model:
         return load(load(target).to_proto())
 
 
-def _compared(source: Any, model: Model, given: list[Feeds]) -> Verdict:
+def _compared(source: Any, model: Model, given: Sequence[Feeds]) -> Verdict:
     import keras
 
     runner, verdict = Runner(model), Verdict("verified")

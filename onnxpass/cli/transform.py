@@ -12,8 +12,8 @@ from onnxpass.cli.running import (
     add_feeds_flag,
     add_max_error_flag,
     add_provider_flag,
-    add_threads_flag,
     add_report_flag,
+    add_threads_flag,
     add_tolerance_flags,
 )
 from onnxpass.cli.watch import PrintAfterChange, progress_bar
@@ -93,6 +93,8 @@ def transform(args: argparse.Namespace, source: str, pipeline: Pipeline) -> int:
     """Run a pipeline on the model at `source`, write the result and say what happened."""
     if not args.no_verify and worker.is_isolated(Runtime()):
         worker.start()  # It takes a moment, in which the model can load.
+    for path in args.feeds:
+        files.input_file(path, "the feeds")
     for library in args.custom_ops:
         files.input_file(library, "a library of custom ops")
     model, report = load(source), Report(f"{Path(source).name} to {Path(args.out).name}")
@@ -110,7 +112,7 @@ def transform(args: argparse.Namespace, source: str, pipeline: Pipeline) -> int:
             atol=args.atol,
             custom_ops=args.custom_ops,
             provider=args.provider,
-            threads=args.threads,
+            threads=args.threads or 0,
             max_error=args.max_error,
             hooks=[watcher, report] if args.report else [watcher],
         )
@@ -132,7 +134,13 @@ def _compared(original: Runner, model: Model, args: argparse.Namespace) -> Bench
     for feeds in args.feeds, ():
         try:
             return bench(
-                original, model, names=["before", "after"], feeds=feeds, threads=args.threads or 0, provider=args.provider, custom_ops=args.custom_ops
+                original,
+                model,
+                names=["before", "after"],
+                feeds=feeds,
+                threads=args.threads or 0,
+                provider=args.provider,
+                custom_ops=args.custom_ops,
             )
         except OnnxpassError as error:
             cause = error

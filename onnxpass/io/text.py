@@ -79,9 +79,11 @@ def _onnx_text(proto: onnx.ModelProto) -> str:
 
 
 def _stored_numbers(tensor: Tensor) -> np.ndarray[Any, Any] | None:
-    """What a TensorProto's typed field holds for a tensor, if the printer does not know it."""
+    """What a TensorProto's typed field holds for a tensor, if the printer fails at it."""
     if tensor.dtype in (DType.COMPLEX64, DType.COMPLEX128):
         return tensor.array.ravel().view(tensor.array.real.dtype)
+    if tensor.dtype is DType.STRING and not tensor.size:  # It would lack its opening brace.
+        return np.zeros(0, np.int32)
     if tensor.dtype.bits >= 8:
         return None
     if 8 % tensor.dtype.bits:  # These are packed in raw data only.

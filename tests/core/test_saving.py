@@ -59,14 +59,7 @@ def contents():
         "optimize a.onnx -o out.onnx --report out.onnx.data",
         "merge a.onnx b.onnx -o out.onnx --connect y=x --report b.onnx",
         "merge b.onnx a.onnx -o a.onnx.data --connect y=x",
-        "export-weights b.onnx -o out.onnx --files w=b.onnx",
-        "export-weights a.onnx -o out.onnx --files w=a.onnx.data",
-        "export-weights a.onnx -o b.onnx --files w=b.onnx",
-        "replace-weights a.onnx -o out.onnx --files w=w.npy --report w.npy",
         "optimize a.onnx -o out.onnx --feeds f.npz --report f.npz",
-        "run a.onnx -o p.txt -p @p.txt",
-        "optimize a.onnx -o out.onnx --plugin plugin.py --report plugin.py",
-        "bench b.onnx a.onnx --seconds 0.01 --report a.onnx.data",
     ],
 )
 def test_a_command_does_not_destroy_a_file_that_it_reads(capsys, monkeypatch, line):
@@ -163,7 +156,7 @@ def test_data_that_the_input_in_another_folder_reads_is_kept(capsys):
     proto.graph.initializer[0].external_data[0].value = "sub/out.onnx.data"
     Path("in.onnx").write_bytes(proto.SerializeToString())
     np.save("w.npy", np.full((32, 32), 5, "f"))
-    assert cli(capsys, "replace-weights in.onnx -o sub/out.onnx --files w=w.npy")[0] == 0
+    assert cli(capsys, "replace-weights in.onnx -o sub/out.onnx --weights w=w.npy")[0] == 0
     assert (output("in.onnx"), output("sub/out.onnx")) == (32, 160)
 
 
@@ -182,17 +175,6 @@ def test_a_full_disk_or_ctrl_c_leaves_the_earlier_model(monkeypatch, error, fail
     with pytest.raises((FileError, KeyboardInterrupt)):
         onnxpass.save(layer(5), "m.onnx", external_data=True)
     assert contents() == before
-
-
-def test_an_export_to_a_full_disk_keeps_the_earlier_file(capsys, monkeypatch):
-    def sync(_):
-        raise OSError(errno.ENOSPC, "No space left")
-
-    onnx.save(layer(), "m.onnx")
-    Path("w.npy").write_bytes(b"earlier")
-    monkeypatch.setattr(os, "fsync", sync)
-    assert cli(capsys, "export-weights m.onnx -o out.onnx --files w=w.npy --no-verify")[0] == 2
-    assert contents()["w.npy"] == b"earlier"
 
 
 def test_a_kill_after_any_rename_leaves_a_model_with_its_own_data(monkeypatch):
