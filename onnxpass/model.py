@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import gc
 import os
-import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -27,16 +23,14 @@ from onnxpass.io.lower import MAX_PROTO_BYTES, lower
 from onnxpass.io.read import parse_proto, read_proto, require_whole
 from onnxpass.ir.graph import Node
 from onnxpass.ir.module import Module, with_bodies
+from onnxpass.memory import collect
+from onnxpass.memory import gc_paused as gc_paused
 from onnxpass.ops.table import entry_of
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 DEFAULT_OPSET = 21
 """The opset of a new model: one that every supported onnxruntime runs, and most others."""
-
-# Beside loading this much, a full run of the cycle collector costs little.
-_HEAVY_BYTES = 1 << 20
-_collects_dropped_models = True
 
 
 class Model(Module):
@@ -230,38 +224,13 @@ def save(
 
 
 def release(model: Model) -> None:
-    """Free now what only `model` holds. It cannot be used afterwards, but its parts still can.
-
-    The parts refer to each other in cycles, and the collector counts objects and not bytes, so
-    left to itself it lets a dozen large models pile up.
-    """
-    if _collects_dropped_models and not sys.is_finalizing():
-        is_heavy = (model._loaded_bytes or 0) >= _HEAVY_BYTES
-        vars(model)["_handle"] = weakref.ref(model._stand_in)
-        object.__setattr__(model, "__dict__", {})
-        gc.collect(2 if is_heavy else 1)
-
-
-def never_collect() -> None:
-    """Turn the cycle collector off for good, in a process that ends with one command."""
-    global _collects_dropped_models
-    _collects_dropped_models = False
-    gc.disable()
-    atexit.register(gc.freeze)
+    """Free now what only `model` holds. It cannot be used afterwards, but its parts still can."""
+    weight_bytes = model._loaded_bytes or 0
+    vars(model)["_handle"] = weakref.ref(model._stand_in)
+    object.__setattr__(model, "__dict__", {})
+    collect(weight_bytes)
 
 
 def oldest_ir_version(opset: int) -> int:
     """The first IR version whose files could have this standard opset."""
     return min(row[1] for row in onnx.helper.VERSION_TABLE if row[2] >= opset)
-
-
-@contextlib.contextmanager
-def gc_paused() -> Iterator[None]:
-    """Stop the cycle collector, which would scan a growing graph again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
