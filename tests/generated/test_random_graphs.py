@@ -97,7 +97,7 @@ def check_graph(seed):
 
 
 def test_a_random_graph_round_trips_is_inferred_and_optimized_rightly():
-    check_seeds(check_graph, 150, least_right=0.6)
+    check_seeds(check_graph, 300, least_right=0.6)
 
 
 def show(seed):

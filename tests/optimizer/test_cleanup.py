@@ -194,8 +194,9 @@ HEADS = "s = Shape<start=2, end=3>(x) t = Concat<axis=0>([-1], s, [4]) r = Resha
         "an inner value is needed",
         STATIC,
         "a = Transpose<perm=[0,2,1]>(x) z = Exp(a) y = Transpose<perm=[0,2,1]>(z)",
-        None,
+        "Exp Transpose",
     ),
+    case("nothing to meet", STATIC, "z = Exp(x) y = Transpose<perm=[0,2,1]>(z)", None),
     case(
         "an old softmax minds the layout",
         STATIC,

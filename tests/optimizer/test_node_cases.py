@@ -34,10 +34,7 @@ def optimized(case, model, feeds, faults):
             warnings.simplefilter("ignore")
             warnings.filterwarnings("error", ".*left out")
             result = onnxpass.optimize(model, verify=False)
-        is_half = any(getattr(item, "dtype", None) == np.float16 for item in case.outputs)
-        if not same(
-            case.outputs, run_proto(result, feeds), *((1e-2, 1e-3) if is_half else (1e-3, 1e-5))
-        ):
+        if not same(case.outputs, run_proto(result, feeds), atol=1e-7):
             faults[case.name] = "wrong result"
         return result
     except Exception as error:

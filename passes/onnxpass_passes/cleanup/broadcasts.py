@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import heapq
 
-from onnxpass import Builder, Node, Shape, Tensor, Value, op, rule
-from onnxpass_passes.common.values import broadcast, data_slots, depth, is_elementwise
+from onnxpass import Builder, Node, Shape, Tensor, Value, op, ops, rule
+from onnxpass.ops import Trait
+from onnxpass_passes.common.values import broadcast, depth
 
 _MAX_READERS = 256
 _MAX_SHRUNK = 16
@@ -36,7 +37,7 @@ def _region(start: Value, small: Shape) -> dict[Node, bool] | None:
         if value.user_count > _MAX_READERS or len(shrunk) > _MAX_SHRUNK:
             return False
         for user in value.users:
-            if user.graph is not start.graph or not is_elementwise(user):
+            if user.graph is not start.graph or not ops.has(user, Trait.ELEMENTWISE):
                 return False
             heapq.heappush(pending, (depth(user.output), user.id, user))
         return True
@@ -47,7 +48,7 @@ def _region(start: Value, small: Shape) -> dict[Node, bool] | None:
         node = heapq.heappop(pending)[2]
         if node in region:
             continue
-        operands = [node.operands[slot] for slot in data_slots(node)]
+        operands = [node.operands[slot] for slot in ops.data_slots(node)]
         shapes = [shape for v in operands if (shape := shrunk.get(v, v.shape)) is not None]
         if len(shapes) < len(operands) or any(v in shrunk for v in node.operands[len(operands) :]):
             return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxpass import Context, Contract, Edit, Graph, Model, Pass, remove_if_unused
+from onnxpass import Context, Contract, Edit, Model, Pass, remove_if_unused
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,8 @@ class _RemoveUnusedInputs(Edit):
 
 
 def _remove_uncalled_functions(model: Model) -> None:
-    called = set()
-    pending: list[Graph] = [model.graph] if model.functions else []
-    while pending:
-        for function in filter(None, map(model.callee, pending.pop().walk())):
-            if function.key not in called:
-                called.add(function.key)
-                pending.append(function.graph)
+    if not model.functions:
+        return
+    called = {function.key for function in model.called_functions()}
     if len(called) < len(model.functions):
         model.functions = {key: f for key, f in model.functions.items() if key in called}

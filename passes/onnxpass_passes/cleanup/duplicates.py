@@ -18,15 +18,15 @@ from onnxpass import (
     Tensor,
     Value,
     op,
+    ops,
     remove_if_unused,
     rule,
 )
+from onnxpass.ops import Trait
 from onnxpass_passes.common.keys import operation_key
 
 SMALL_BYTES = 1024
 """Constants up to this size are compared by their data even before they are merged."""
-
-_COMMUTATIVE = ("Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Mul", "Or", "Xor")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,9 @@ def enclosing_scopes(graph: Graph) -> list[Graph]:
 
 def _computation_key(node: Node) -> Hashable:
     operands = [_operand_key(value) for value in node.inputs]
-    is_symmetric = node.is_op(*_COMMUTATIVE) and not node.attributes
+    # Of 0 and -0, which one Max and Min give depends on the order.
+    is_symmetric = len(operands) == 2 and not node.is_op("Max", "Min")
+    is_symmetric = is_symmetric and ops.has(node, Trait.COMMUTATIVE)
     return operation_key(node), frozenset(operands) if is_symmetric else tuple(operands)
 
 

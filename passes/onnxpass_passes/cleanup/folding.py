@@ -10,6 +10,7 @@ import numpy as np
 from onnxpass import (
     Builder,
     Context,
+    DType,
     Model,
     Node,
     OtherType,
@@ -20,8 +21,10 @@ from onnxpass import (
     UsageError,
     Value,
     op,
+    ops,
     rule,
 )
+from onnxpass.ops import Trait
 from onnxpass_passes.cleanup.branches import inline_known_branch
 from onnxpass_passes.cleanup.no_ops import remove_identity
 from onnxpass_passes.common.evaluation import Evaluator, static_bytes
@@ -73,6 +76,11 @@ class _Folder:
         self._evaluator = Evaluator()
         self._deferred: set[Node] = set()
         """Nodes that are constant but stay, as too large or no tensor. Their readers may fold."""
+        self._unrounded: set[Node] = set()
+        """Deferred nodes that give float16, which onnxruntime hands on to the next as float32.
+
+        Folding each by itself would round at every step, so a chain is folded at its end.
+        """
         self._tried: set[Node] = set()
 
     def fold_constant(self, b: Builder, root: Node) -> Replacement:
@@ -84,13 +92,31 @@ class _Folder:
         )
         cone = self._cone(root) if is_possible else None
         if cone is None:
-            known = [(value, _inferred(value)) for value in root.results if value.user_count]
-            is_pure = any(tensor for _, tensor in known) and _is_pure(root)
-            return {v: _place(v, tensor) for v, tensor in known if tensor} if is_pure else None
+            return _fold_inferred(root) or self._end_float16_chains(root)
         self._deferred.add(root)
+        if _rounds_to_float16(root) and root not in self._tried:
+            self._unrounded.add(root)
+            return None
+        return self._fold_cone(cone) or self._end_float16_chains(root)
+
+    def _fold_cone(self, cone: list[Node]) -> dict[Value, Value] | None:
+        root = cone[-1]
         if root in self._tried:
             return None
         return self._fold(cone, [root]) or self._fold_with_siblings(root)
+
+    def _end_float16_chains(self, reader: Node) -> dict[Value, Value] | None:
+        """Fold what was left unrounded for the sake of `reader`, which stays."""
+        pending = [reader] if self._unrounded else []
+        while pending:
+            for node in (value.producer for value in pending.pop().operands):
+                if node is None or node not in self._unrounded:
+                    continue
+                self._unrounded.remove(node)
+                if (cone := self._cone(node)) and (folded := self._fold_cone(cone)):
+                    return folded
+                pending.append(node)
+        return None
 
     def _cone(self, root: Node) -> list[Node] | None:
         """`root` and the deferred nodes that it needs, in order, if all else is constant."""
@@ -130,6 +156,21 @@ class _Folder:
             self._tried.update(roots)
             return None
         return {value: _place(value, tensor) for value, tensor in zip(wanted, tensors, strict=True)}
+
+
+def _fold_inferred(node: Node) -> dict[Value, Value] | None:
+    """The results that inference knows, although the node's operands are not constant."""
+    known = {v: tensor for v in node.results if v.user_count and (tensor := _inferred(v))}
+    if not known or not _is_pure(node):
+        return None
+    return {value: _place(value, tensor) for value, tensor in known.items()}
+
+
+def _rounds_to_float16(node: Node) -> bool:
+    """Whether `node` computes a float16 tensor for other nodes alone."""
+    if node.output_count != 1 or node.output.dtype is not DType.FLOAT16 or node.output.is_output:
+        return False
+    return not (ops.has(node, Trait.MOVING) and all(value.constant for value in node.operands))
 
 
 def _is_pure(node: Node) -> bool:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import graphlib
 from dataclasses import dataclass
 
 import onnx
 
-from onnxpass import Builder, Context, Function, Graph, Model, Node, Pass, PassError
+from onnxpass import Builder, Context, Function, Graph, Model, Node, Pass
 from onnxpass_passes.cleanup.dead_nodes import EliminateDeadNodes
 
 _MAX_NODES = 1_000_000
@@ -57,17 +56,17 @@ def _inline(call: Node, function: Function, model: Model) -> list[Node]:
         return []
     if function.graph.opsets.keys() - model.opsets.keys():
         model.opsets = {**function.graph.opsets, **model.opsets}
-    position = model.journal.position
+    before = model.checkpoint()
     attributes = {**dict(function.defaults), **call.attributes}
     results = Builder(call.graph).inline(function.graph, call.inputs, attributes)
-    made = [item for item in model.journal.subjects_since(position) if isinstance(item, Node)]
+    made = before.touched_nodes
     for old, new in zip(call.outputs, results, strict=False):
         if old is not None:
             if new.id > call.id and new not in call.operands:
                 new.name = old.name
             old.replace_uses(new)
     call.graph.remove_node(call)
-    return [node for node in dict.fromkeys(made) if not node.is_return]
+    return [node for node in made if not node.is_return]
 
 
 def _obstacle(function: Function, model: Model) -> str | None:
@@ -89,17 +88,8 @@ def _obstacle(function: Function, model: Model) -> str | None:
 
 def _expanded_size(model: Model) -> int:
     """The number of nodes in the main graph once every call is inlined."""
-
-    def callees(graph: Graph) -> list[Graph | None]:
-        return [f.graph if f else None for f in map(model.callee, graph.walk())]
-
-    calls = {graph: callees(graph) for graph in model.roots}
-    sizes: dict[Graph | None, int] = {None: 1}
-    needs = {graph: [callee for callee in found if callee] for graph, found in calls.items()}
-    try:
-        for graph in graphlib.TopologicalSorter(needs).static_order():
-            sizes[graph] = max(sum(sizes[callee] for callee in calls[graph]), 1)
-    except graphlib.CycleError as error:
-        names = [f.name for f in model.functions.values() if f.graph in error.args[1]]
-        raise PassError(f"the function {names[0]} calls itself, which ONNX forbids") from None
+    sizes: dict[Graph, int] = {}
+    for graph in (*(function.graph for function in model.called_functions()), model.graph):
+        callees = map(model.callee, graph.walk())
+        sizes[graph] = sum(max(sizes[callee.graph], 1) if callee else 1 for callee in callees)
     return sizes[model.graph]

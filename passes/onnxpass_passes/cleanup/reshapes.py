@@ -12,18 +12,23 @@ from onnxpass import (
     Value,
     dims,
     op,
+    ops,
     reshape_outcome,
     rule,
     variables,
 )
+from onnxpass.ops import Trait
+from onnxpass_passes.cleanup.layouts import keeps_order
 from onnxpass_passes.common.reshapes import (
     ReshapeStep,
     constant_target,
     steps_agree,
 )
-from onnxpass_passes.common.values import RESHAPES, producer
+from onnxpass_passes.common.values import producer
 
 x, target = variables("x target")
+
+_REARRANGING = (*ops.named(Trait.RESHAPING), "Transpose")
 
 
 @rule(op.Reshape(x, target, ...), since_opset=5)
@@ -35,10 +40,10 @@ def make_target_constant(b: Builder, root: Node, x: Value, target: Value) -> Val
     return None if constant is None else b.Reshape(x, list(constant))
 
 
-@rule(op(*RESHAPES, "Transpose")(...), since_opset=5)
+@rule(op(*_REARRANGING)(...), since_opset=5)
 def merge_reshapes(b: Builder, root: Node) -> Value | None:
     """Two reshaping ops in a row become one or none. So do Transposes that move only unit axes."""
-    inner = producer(root.operands[0], *RESHAPES, "Transpose")
+    inner = producer(root.operands[0], *_REARRANGING)
     if inner is None or not (_keeps_order(root) and _keeps_order(inner)):
         return None
     source, old, new = inner.operands[0], inner.operands[0].shape, root.output.shape
@@ -92,11 +97,7 @@ def transpose_without_reshaping(
 
 
 def _keeps_order(node: Node) -> bool:
-    if not node.is_op("Transpose"):
-        return True
-    shape = node.operands[0].shape
-    moved = [axis for axis in node.get("perm") if shape[axis] != 1] if shape else [1, 0]
-    return moved == sorted(moved)
+    return not node.is_op("Transpose") or keeps_order(node.operands[0], node.get("perm"))
 
 
 def _is_explicit(reshape: Node) -> bool:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxpass import Array, Builder, Node, Value, dims, op
+from onnxpass import Array, Builder, Node, Value, dims, op, ops
+from onnxpass.ops import Trait
 from onnxpass_passes.common.regrouping import FLOATS, narrowed
-from onnxpass_passes.common.values import RESHAPES
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
@@ -63,7 +63,7 @@ class Affine:
 
     def across(self, node: Node, *, forward: bool) -> Affine | None:
         """The same scaling on the other side of a Transpose or a reshape."""
-        if not node.is_op("Transpose", *RESHAPES) or node.has_references:
+        if not (node.is_op("Transpose") or ops.has(node, Trait.RESHAPING)) or node.has_references:
             return None
         if self.axis is None:
             return self

@@ -10,7 +10,6 @@ import numpy as np
 
 from onnxpass import (
     Array,
-    Builder,
     DType,
     Model,
     Node,
@@ -20,10 +19,12 @@ from onnxpass import (
     Tensor,
     TensorType,
     Value,
+    ops,
     types_conflict,
 )
+from onnxpass.excerpt import excerpt
+from onnxpass.ops import Trait
 from onnxpass_passes.common.keys import operation_key
-from onnxpass_passes.common.values import RESHAPES
 
 MAX_WORK_BYTES = 64 << 20
 """No intermediate result may be this much larger than the constants that it is made from."""
@@ -32,13 +33,6 @@ MAX_LOOP_SECONDS = 1.0
 _MAX_TRIPS = 100_000  # About what fits into that time.
 _MAX_SESSIONS = 256
 _EXPANDING = ("ConstantOfShape", "Expand", "Range", "Tile")
-# onnxruntime computes these through doubles, so other runtimes differ on large integers.
-_THROUGH_DOUBLES = ("Pow", "ReduceL1", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare")
-# Where onnxruntime lacks a kernel, onnx's reference may stand in for ops that have no corner cases.
-_UNAMBIGUOUS = (
-    *("Abs", "Add", "Cast", "Concat", "Equal", "Expand", "Gather", "Greater", "GreaterOrEqual"),
-    *("Less", "LessOrEqual", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Tile", "Where"),
-)
 
 
 def static_bytes(value: Value) -> int | None:
@@ -85,7 +79,7 @@ class Evaluator:
     ) -> list[Any]:
         node = nodes[0]
         if len(nodes) > 1 or node.bodies or not all(_is_native(t.dtype) for t in given.values()):
-            return list(_runner(_scratch(nodes, given, wanted)).run({}).values())
+            return list(_runner(excerpt(nodes, wanted)).run({}).values())
         order = list(given)
         key = (
             operation_key(node),
@@ -96,7 +90,7 @@ class Evaluator:
         if key not in self._runners:
             if len(self._runners) == _MAX_SESSIONS:
                 self._runners.clear()
-            self._runners[key] = _runner(_scratch(nodes, given, wanted, as_inputs=True))
+            self._runners[key] = _runner(excerpt(nodes, wanted, order))
         feeds = {f"in{i}": tensor.array for i, tensor in enumerate(given.values())}
         results = list(self._runners[key].run(feeds).values())
         if sum(getattr(result, "nbytes", 0) for result in results) > 1 << 16:
@@ -105,36 +99,14 @@ class Evaluator:
 
 
 def _runner(scratch: Model) -> Runner:
-    return Runner(scratch, Runtime(threads=1, loop_seconds=MAX_LOOP_SECONDS))
-
-
-def _scratch(
-    nodes: Sequence[Node],
-    given: dict[Value, Tensor],
-    wanted: Sequence[Value],
-    *,
-    as_inputs: bool = False,
-) -> Model:
-    """A model that holds only `nodes`."""
-    graph, scratch = nodes[0].graph, Model()
-    domains = {"", *(node.domain for node in _with_bodies(nodes))}
-    scratch.opsets = {domain: v for domain, v in graph.opsets.items() if domain in domains}
-    b = Builder(scratch)
-    sources = {
-        value: b.input(f"in{i}", tensor.dtype, tensor.shape) if as_inputs else b.constant(tensor)
-        for i, (value, tensor) in enumerate(given.items())
-    }
-    copies = b.copy(nodes, sources)
-    for index, value in enumerate(wanted):
-        b.output(copies[value], f"out{index}")
-    return scratch
+    return Runner(scratch, Runtime(threads=1, loop_seconds=MAX_LOOP_SECONDS), in_process=True)
 
 
 def _run_reference(
     nodes: Sequence[Node], given: dict[Value, Tensor], wanted: Sequence[Value]
 ) -> list[Any] | None:
     dtypes = {value.dtype for value in (*given, *wanted)}
-    if len(nodes) > 1 or not nodes[0].is_op(*_UNAMBIGUOUS) or nodes[0].graph.opsets[""] < 7:
+    if len(nodes) > 1 or not _is_unambiguous(nodes[0]):
         return None
     if not all(dtype is DType.BFLOAT16 or _is_native(dtype) for dtype in dtypes):
         return None
@@ -144,15 +116,25 @@ def _run_reference(
 
     try:
         with np.errstate(all="ignore"):
-            results = ReferenceEvaluator(_scratch(nodes, given, wanted).to_proto()).run(None, {})
+            results = ReferenceEvaluator(excerpt(nodes, wanted).to_proto()).run(None, {})
     except Exception:  # An invalid node stays, to fail when it runs. It may raise anything here.
         return None
     return [np.asarray(result) for result in results]
 
 
+def _is_unambiguous(node: Node) -> bool:
+    """Whether onnx's reference may stand in for a kernel, because the op has no corner cases."""
+    if ops.has(node, Trait.MOVING):
+        return not node.is_op("Slice")  # It differs from onnxruntime on a negative step.
+    is_plain = node.is_op("Abs", "Cast", "Neg", "Relu", "Sub", "Where")
+    is_plain = is_plain and ops.has(node, Trait.ELEMENTWISE)
+    return is_plain or ops.has(node, Trait.COMMUTATIVE | Trait.COMPARING)
+
+
 def _rearranged(node: Node) -> Tensor | None:
     """The result of an op that only moves elements, which needs no kernel for their type."""
-    if not node.is_op(*RESHAPES, "Identity", "Transpose") or static_bytes(node.output) is None:
+    keeps_elements = node.is_op("Identity", "Transpose") or ops.has(node, Trait.RESHAPING)
+    if not keeps_elements or static_bytes(node.output) is None:
         return None
     source: Array | None = node.operands[0].array
     shape: Any = node.output.shape
@@ -208,6 +190,11 @@ def _depends_on_runtime(nodes: Sequence[Node], result: Tensor) -> bool:
         inputs = (value.array for node in nodes for value in node.operands if value.dtype.is_float)
         overflows = np.isinf(result.array).any() and not nodes[-1].output.is_output
         return bool(overflows) and not any(a is not None and np.isinf(a).any() for a in inputs)
-    if result.dtype in (DType.INT64, DType.UINT64) and nodes[-1].is_op(*_THROUGH_DOUBLES):
+    if result.dtype in (DType.INT64, DType.UINT64) and _goes_through_doubles(nodes[-1]):
         return bool((np.abs(result.array.astype(np.float64)) >= 2**53).any())
     return False
+
+
+def _goes_through_doubles(node: Node) -> bool:
+    """onnxruntime computes these in doubles, so other runtimes differ on large integers."""
+    return node.is_op("Pow") or ops.has(node, Trait.REDUCING)

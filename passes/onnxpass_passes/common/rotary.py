@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxpass import Builder, DType, Node, Value, op, variables
+from onnxpass import Builder, DType, Node, Value, op, ops, variables
+from onnxpass.ops import Places, Trait
 from onnxpass_passes.common.slices import Piece
-from onnxpass_passes.common.values import axis_of, broadcast, data_slots, is_elementwise, producer
+from onnxpass_passes.common.values import axis_of, broadcast, producer
 
 x, cos, sin, front, back = variables("x cos sin front back")
 
@@ -70,18 +71,13 @@ def _has_equal_halves(value: Value, budget: int = _MAX_SEARCH) -> bool:
         return False
     if node.is_op("Concat") and axis_of(node) == len(shape) - 1:
         return node.input_count == 2 and node.inputs[0] is node.inputs[1]
-    if is_elementwise(node):
-        varying = [node.operands[slot] for slot in data_slots(node)]
+    if ops.has(node, Trait.ELEMENTWISE):
+        varying = [node.operands[slot] for slot in ops.data_slots(node)]
         return len(varying) <= 2 and all(_has_equal_halves(v, budget - 1) for v in varying)
-    source = node.operands[0] if node.operands else value
-    if (source.shape or ())[-1:] != shape[-1:]:
+    # What only moves whole rows about leaves each of them as it is.
+    rule = ops.axis_rule(node) if ops.has(node, Trait.MOVING) else None
+    last = rule and rule.of_result(0, len(shape) - 1)
+    source = node.operands[0] if last else value
+    if not last or last.places is not Places.INDEPENDENT or source.rank is None:
         return False
-    last = (source.rank or 0) - 1
-    if node.is_op("Slice"):
-        steps = node.get("steps", ())
-        keeps_rows = isinstance(steps, tuple) and set(steps) <= {1}
-    else:
-        keeps_rows = node.is_op("Expand", "Reshape", "Squeeze", "Unsqueeze") or (
-            node.is_op("Gather") and axis_of(node) != last
-        )
-    return keeps_rows and _has_equal_halves(source, budget - 1)
+    return last.operands == {0: source.rank - 1} and _has_equal_halves(source, budget - 1)

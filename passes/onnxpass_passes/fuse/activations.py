@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from math import isclose, sqrt
 
-from onnxpass import Builder, DType, Node, Pattern, Value, op, rule, variables
+from onnxpass import Builder, DType, Node, Pattern, Value, op, variables
 from onnxpass_passes.common.affine import Affine
+from onnxpass_passes.common.exactness import rounding_rule
 from onnxpass_passes.common.gelu import TANH_GELU
 from onnxpass_passes.common.regrouping import is_mild_scale, is_mild_shift
 
@@ -21,14 +22,14 @@ def _clipped(high: float) -> Pattern:
     return op.Clip(x, min=0.0, max=high).where(_has_kernel)
 
 
-@rule(_clipped(6.0) / 6 | y * _clipped(6.0) / 6, since_opset=6)
+@rounding_rule(_clipped(6.0) / 6 | y * _clipped(6.0) / 6, since_opset=6, keeps_zeros=True)
 def fuse_hard_sigmoid(b: Builder, x: Value, y: Value | None) -> Value | None:
     """`Clip(x, 0, 6) / 6` is a HardSigmoid, which onnxruntime can fuse into a Conv."""
     gate = b.HardSigmoid(x, alpha=1 / 6, beta=0.0)
     return gate if y is None else b.Mul(y, gate)
 
 
-@rule(op.HardSigmoid(x, alpha=alpha, beta=beta) | _clipped(1.0))
+@rounding_rule(op.HardSigmoid(x, alpha=alpha, beta=beta) | _clipped(1.0))
 def fold_into_hard_sigmoid(
     b: Builder, root: Node, x: Value, alpha: float | None, beta: float | None
 ) -> Value | None:
@@ -44,19 +45,19 @@ def fold_into_hard_sigmoid(
     )
 
 
-@rule(0.5 * x * (1 + op.Erf(x / sqrt(2))), since_opset=20)
+@rounding_rule(0.5 * x * (1 + op.Erf(x / sqrt(2))), since_opset=20, keeps_zeros=True)
 def fuse_gelu(b: Builder, x: Value) -> Value | None:
     """`x * (1 + Erf(x / sqrt(2))) / 2` is Gelu."""
     return b.Gelu(x) if _has_kernel(x) else None
 
 
-@rule(TANH_GELU, since_opset=20)
+@rounding_rule(TANH_GELU, since_opset=20, keeps_zeros=True)
 def fuse_tanh_gelu(b: Builder, x: Value) -> Value | None:
     """The usual approximation of Gelu by Tanh is Gelu with `approximate`."""
     return b.Gelu(x, approximate="tanh") if _has_kernel(x) else None
 
 
-@rule(x * op.HardSigmoid(x, alpha=alpha, beta=0.5), since_opset=14)
+@rounding_rule(x * op.HardSigmoid(x, alpha=alpha, beta=0.5), since_opset=14, keeps_zeros=True)
 def fuse_hard_swish(b: Builder, x: Value, alpha: float) -> Value | None:
     """`x * HardSigmoid(x)`, with a slope of 1/6, is HardSwish."""
     return b.HardSwish(x) if isclose(alpha, 1 / 6, rel_tol=3e-7) and _has_kernel(x) else None

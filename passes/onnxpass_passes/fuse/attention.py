@@ -6,15 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxpass import Builder, Node, Value, op, rule
+from onnxpass import Builder, Node, Value, op
 from onnxpass_passes.common.attention import (
     Attention,
     unrepeated,
 )
+from onnxpass_passes.common.exactness import rounding_rule
 from onnxpass_passes.common.values import producer
 
 
-@rule(op.MatMul(...), since_opset=23)
+@rounding_rule(op.MatMul(...), since_opset=23, keeps_zeros=True)
 def fuse_attention(b: Builder, root: Node) -> Value | None:
     """Two products around a Softmax, with a scale, mask and repeated heads, are an Attention."""
     found = Attention.ending_at(root)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from onnxpass import Builder, Node, Value, op, rule, variables
+from onnxpass import Builder, Node, Value, op, variables
+from onnxpass_passes.common.exactness import rounding_rule
 from onnxpass_passes.common.regrouping import FLOATS
 
 left, right, bias, x = variables("left right bias x")
 swapped = op.Transpose(x, perm=(1, 0))
 
 
-@rule(op("MatMul", "Gemm")(left, right, ...).named("product") + bias, since_opset=7)
+@rounding_rule(
+    op("MatMul", "Gemm")(left, right, ...).named("product") + bias, since_opset=7, keeps_zeros=True
+)
 def fuse_bias_into_gemm(
     b: Builder, product: Node, left: Value, right: Value, bias: Value
 ) -> Value | None:
@@ -25,7 +28,10 @@ def fuse_bias_into_gemm(
     return b.Gemm(left, right, bias, **{**product.attributes, "beta": None})
 
 
-@rule(op("MatMul", "Gemm")(swapped, right, ...) | op("MatMul", "Gemm")(left, swapped, ...))
+@rounding_rule(
+    op("MatMul", "Gemm")(swapped, right, ...) | op("MatMul", "Gemm")(left, swapped, ...),
+    keeps_zeros=True,
+)
 def fuse_transpose_into_gemm(b: Builder, root: Node, x: Value, left: Value | None) -> Value | None:
     """Gemm reads a matrix transposed at no cost."""
     inputs = root.operands

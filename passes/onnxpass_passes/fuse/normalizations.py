@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxpass import Builder, DType, Node, Pattern, Value, constants, op, rule, variables
+from onnxpass import Builder, DType, Node, Pattern, Value, constants, op, variables
+from onnxpass_passes.common.exactness import rounding_rule
 from onnxpass_passes.common.regrouping import scalar
 from onnxpass_passes.common.values import axes_of
 
@@ -79,7 +80,7 @@ def _without_leading_axes(b: Builder, parameter: Value, count: int) -> Value:
     return b.Squeeze(parameter, axes=list(range(extra))) if extra else parameter
 
 
-@rule(LAYER_NORM, since_opset=17)
+@rounding_rule(LAYER_NORM, since_opset=17, keeps_zeros=True)
 def fuse_layer_normalization(
     b: Builder,
     x: Value,
@@ -98,7 +99,7 @@ def fuse_layer_normalization(
     return b.LayerNormalization(x, scale, shift, axis=found.axis, epsilon=found.epsilon)
 
 
-@rule(RMS_NORM, since_opset=23)
+@rounding_rule(RMS_NORM, since_opset=23, keeps_zeros=True)
 def fuse_rms_normalization(
     b: Builder, x: Value, second: Node, epsilon: Value, gain: Value | None
 ) -> Value | None:
@@ -113,7 +114,7 @@ def fuse_rms_normalization(
 _norm = op("LayerNormalization", "RMSNormalization")(x, ...).named("norm")
 
 
-@rule(_norm * gain | _norm + bias)
+@rounding_rule(_norm * gain | _norm + bias, keeps_zeros=True)
 def fuse_into_normalization(
     b: Builder, norm: Node, x: Value, gain: Value | None, bias: Value | None
 ) -> Value | None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 
-from onnxpass import Builder, DType, Node, Value, constants, dims, op, rule, variables
+from onnxpass import Builder, DType, Node, Value, constants, dims, op, ops, rule, variables
+from onnxpass.ops import Trait
+from onnxpass_passes.common.exactness import rounding_rule
 from onnxpass_passes.common.regrouping import scalar
-from onnxpass_passes.common.values import REDUCTIONS, RESHAPES, axes_of, depth, is_elementwise
+from onnxpass_passes.common.values import axes_of, depth
 
 (x,) = variables("x")
 (factor,) = constants("factor")
@@ -14,7 +16,9 @@ from onnxpass_passes.common.values import REDUCTIONS, RESHAPES, axes_of, depth, 
 _MAX_REGION = 16
 
 
-@rule(op("Mul", "Div")(op.ReduceSum(x, ...).named("total"), factor), since_opset=7)
+@rounding_rule(
+    op("Mul", "Div")(op.ReduceSum(x, ...).named("total"), factor), since_opset=7, keeps_zeros=True
+)
 def fuse_mean(b: Builder, root: Node, total: Node, x: Value, factor: Value) -> Value | None:
     """A sum that is divided by the number of its terms is a ReduceMean."""
     reduced, number = axes_of(total), scalar(factor, total.output)
@@ -27,7 +31,7 @@ def fuse_mean(b: Builder, root: Node, total: Node, x: Value, factor: Value) -> V
     return b.ReduceMean(x, axes=list(reduced), keepdims=total.get("keepdims"))
 
 
-@rule(op(*REDUCTIONS)(x, ..., keepdims=0))
+@rule(op(*ops.named(Trait.REDUCING))(x, ..., keepdims=0))
 def keep_reduced_axes(b: Builder, root: Node, x: Value) -> dict[Value, Value] | None:
     """Reductions keep their axes, if those are put back after some arithmetic anyway."""
     reduced, shape = axes_of(root), x.shape
@@ -41,10 +45,10 @@ def keep_reduced_axes(b: Builder, root: Node, x: Value) -> dict[Value, Value] | 
             continue
         if node.graph is not root.graph or len(region) == _MAX_REGION:
             return None
-        if node.is_op(*RESHAPES) and node.output.shape == kept:
+        if ops.has(node, Trait.RESHAPING) and node.output.shape == kept:
             exits.add(node)
             continue
-        if is_elementwise(node) and node.output.shape == root.output.shape:
+        if ops.has(node, Trait.ELEMENTWISE) and node.output.shape == root.output.shape:
             inner = [v for v in node.operands if v.constant is None or v.rank != 0]
             if not all(v.producer and v.shape == root.output.shape for v in inner):
                 return None
@@ -57,7 +61,7 @@ def keep_reduced_axes(b: Builder, root: Node, x: Value) -> dict[Value, Value] | 
         return None
     copies: dict[Value, Value] = {}
     for node in sorted(region, key=lambda node: (depth(node.output), node.id)):
-        if is_elementwise(node):
+        if ops.has(node, Trait.ELEMENTWISE):
             copies = b.copy([node], copies)
         elif any(value in copies for value in node.operands):
             return None
@@ -67,7 +71,7 @@ def keep_reduced_axes(b: Builder, root: Node, x: Value) -> dict[Value, Value] | 
 
 
 def _reduces_like(node: Node, other: Node) -> bool:
-    if not node.is_op(*REDUCTIONS) or node.has_references or node.get("keepdims"):
+    if not ops.has(node, Trait.REDUCING) or node.get("keepdims"):
         return False
     return axes_of(node) == axes_of(other) and node.operands[0].shape == other.operands[0].shape
 
@@ -76,7 +80,9 @@ _peak = op.ReduceMax(x, ..., keepdims=1).named("peak")
 _powers = op.Exp(op.Sub(x, _peak)).named("powers")
 
 
-@rule(op.Div(_powers, op.ReduceSum(_powers, ..., keepdims=1).named("total")))
+@rounding_rule(
+    op.Div(_powers, op.ReduceSum(_powers, ..., keepdims=1).named("total")), keeps_zeros=True
+)
 def fuse_softmax(b: Builder, x: Value, peak: Node, total: Node) -> Value | None:
     """`Exp(x - max(x))`, divided by its sum, is a Softmax."""
     reduced = axes_of(peak)

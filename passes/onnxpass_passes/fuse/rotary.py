@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from onnxpass import Builder, Node, Value, rule
+from onnxpass import Builder, Node, Value
+from onnxpass_passes.common.exactness import rounding_rule
 from onnxpass_passes.common.rotary import (
     ROTATION,
     half_angles,
 )
 
 
-@rule(ROTATION, since_opset=23)
+@rounding_rule(ROTATION, since_opset=23, keeps_zeros=True)
 def fuse_rotary_embedding(
     b: Builder, x: Value, cos: Value, sin: Value, front: Value, back: Value, joined: Node
 ) -> Value | None:

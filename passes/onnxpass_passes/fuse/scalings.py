@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxpass import Builder, DType, Node, Value, op, rule, variables
+from onnxpass import Builder, DType, Node, Value, op, variables
 from onnxpass_passes.common.affine import Affine, affine_op
+from onnxpass_passes.common.exactness import rounding_rule
 from onnxpass_passes.common.layers import Layer
 from onnxpass_passes.common.regrouping import is_mild_scale, is_mild_shift, narrowed, peak
 from onnxpass_passes.fuse.idioms import ends_idiom
@@ -33,7 +34,7 @@ _HOMOGENEOUS = (
 left, right = variables("left right")
 
 
-@rule(affine_op)
+@rounding_rule(affine_op)
 def fold_into_layer_before(b: Builder, root: Node) -> Value | None:
     """A scaling or shift of a layer's result becomes part of its weight and bias."""
     is_after_layer = any(v.producer and not v.producer.is_op("Mul", "Div") for v in root.operands)
@@ -53,7 +54,7 @@ def fold_into_layer_before(b: Builder, root: Node) -> Value | None:
     return None
 
 
-@rule(affine_op)
+@rounding_rule(affine_op)
 def fold_into_layers_after(b: Builder, root: Node) -> dict[Value, Value] | None:
     """A scaling or shift that only layers read becomes part of their weights and biases."""
     if not _may_reach_layers(root.output) or (affine := Affine.of(root)) is None:
@@ -73,7 +74,7 @@ def fold_into_layers_after(b: Builder, root: Node) -> dict[Value, Value] | None:
     return _absorbed(b, root.output, replace(both, source=shifted, shift=np.zeros(1)))
 
 
-@rule(affine_op)
+@rounding_rule(affine_op)
 def merge_scalings(b: Builder, root: Node) -> Value | None:
     """Constant scalings and shifts in a row become one Mul and one Add, if that is fewer nodes."""
     total, nodes = Affine.of(root), [root]
@@ -89,7 +90,7 @@ def merge_scalings(b: Builder, root: Node) -> Value | None:
     return None
 
 
-@rule(op.MatMul(left, right))
+@rounding_rule(op.MatMul(left, right))
 def merge_factors_of_product(b: Builder, root: Node, left: Value, right: Value) -> Value | None:
     """Where both operands of a MatMul are scaled by a number, only the first is."""
     first, second = (Affine.of(_private_producer(value, root)) for value in (left, right))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxpass import Builder, DType, Node, Value, constants, op, rule, variables
+from onnxpass import Builder, DType, Node, Value, constants, op, ops, rule, variables
+from onnxpass.ops import Trait
 from onnxpass_passes.common.evaluation import Evaluator
-from onnxpass_passes.common.values import data_slots, depth, is_elementwise
+from onnxpass_passes.common.values import depth
 
 ids, hot = variables("ids hot")
 table, classes = constants("table classes")
@@ -96,10 +97,14 @@ def _row_wise_steps(start: Value, row_rank: int) -> list[Node]:
 
 
 def _is_row_wise(node: Node, known: set[Value], row_rank: int) -> bool:
-    if not is_elementwise(node) or not node.output.dtype.is_float or node.output.shape is None:
+    if (
+        not ops.has(node, Trait.ELEMENTWISE)
+        or not node.output.dtype.is_float
+        or node.output.shape is None
+    ):
         return False
     for slot, value in enumerate(node.inputs):
-        if value in known and slot in data_slots(node):
+        if value in known and slot in ops.data_slots(node):
             continue
         tensor = value.constant if value else None
         leading = tensor.shape[: max(len(tensor.shape) - row_rank, 0)] if tensor else ()
