@@ -42,6 +42,10 @@ class Target:
     """The most axes that a tensor may have. `objections` enforces it; rewrites aim for it."""
     fixed_shapes: bool = False
     """Whether it needs every input's shape to be fixed."""
+    preparations: tuple[Pass, ...] = ()
+    """Passes that run first, for needs that concern no one node, such as names for all dims."""
+    external_data: bool = True
+    """Whether it reads weights from a file beside the model."""
 
     @classmethod
     def find(cls, name: str | os.PathLike[str]) -> Target:

@@ -6,7 +6,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,10 @@ from onnxpass.runtime.backend import EndlessRunError, Outputs, Runtime
 from onnxpass.runtime.backends.onnxruntime import OnnxruntimeSession
 from onnxpass.runtime.measure import check_size, time_run
 
-CLOCKS = {"wall": time.perf_counter, "cpu": time.thread_time}
+
+def local_clock(clock: str) -> Callable[[], float]:
+    """The cpu clock counts this thread alone, since the caller's program may have others."""
+    return time.thread_time if clock == "cpu" else time.perf_counter
 
 
 class LocalSession:
@@ -42,7 +45,7 @@ class LocalSession:
     def time(self, feeds: Mapping[str, Any], seconds: float, clock: str, *, warm: bool) -> float:
         """The seconds of one run."""
         with self._stopped_after(2 * seconds):
-            return time_run(lambda: self._session.run(feeds), CLOCKS[clock], warm=warm)
+            return time_run(lambda: self._session.run(feeds), local_clock(clock), warm=warm)
 
     @contextlib.contextmanager
     def _stopped_after(self, seconds: float) -> Iterator[None]:

@@ -9,8 +9,8 @@ from onnxpass.errors import RunError
 
 # A coarse clock may read no time at all, of which there is no ratio.
 _TICK = 1e-9
-# Beside a run this long, refilling the caches does not show.
-_LONG_RUN_SECONDS = 0.1
+# Beside a run this long, refilling the caches hardly shows.
+_LONG_RUN_SECONDS = 0.02
 
 
 def time_run(run: Callable[[], object], now: Callable[[], float], *, warm: bool) -> float:

@@ -19,9 +19,10 @@ from onnxpass.runtime.backend import EndlessRunError as EndlessRunError
 from onnxpass.runtime.backend import Level as Level
 from onnxpass.runtime.backend import Outputs as Outputs
 from onnxpass.runtime.backend import Runtime as Runtime
-from onnxpass.runtime.feeds import Feeds, Port, misfit
+from onnxpass.runtime.feeds import Feeds, ValueInfo, misfit
 from onnxpass.runtime.local import LocalSession
 from onnxpass.runtime.measure import nbytes
+from onnxpass.runtime.profile import profile_runs
 from onnxpass.runtime.snapshot import ScratchFile, Snapshot
 from onnxpass.runtime.worker import WorkerSession
 
@@ -44,7 +45,7 @@ class Runner:
     ) -> None:
         self.runtime = runtime or Runtime()
         self.inputs = declared_inputs(model)
-        self.outputs = [Port(output.name, output.type) for output in model.graph.outputs]
+        self.outputs = [ValueInfo(output.name, output.type) for output in model.graph.outputs]
         self.generator = generate.FeedGenerator(model.graph)
         self.may_be_random = not all(map(model.is_deterministic, model.graph.unordered_nodes))
         self._may_not_end = "Loop" in model.op_counts()
@@ -95,6 +96,15 @@ class Runner:
         lost to other processes, and needs `Runtime.has_cpu_clock`. Raises `RunError`.
         """
         return self._loaded().time(as_arrays(feeds), self._seconds, clock, warm=warm)
+
+    def profile(self, feed_sets: Sequence[Feeds]) -> list[dict[str, float]]:
+        """For each of the feeds, the seconds that each node takes in one run, by the node's name.
+
+        The names are those that onnxruntime has after its own optimizations. The time of an If,
+        Loop or Scan includes its bodies'. Raises `RunError`, as it does for any other runtime.
+        """
+        runs = profile_runs(self.open_session, self.runtime, list(map(as_arrays, feed_sets)))
+        return [{name: seconds for (_, name), seconds in run.items()} for run in runs]
 
     def usable_feeds(
         self, given: Sequence[Feeds] = (), sizes: Mapping[str, int] | None = None, count: int = 2
@@ -171,14 +181,14 @@ class Runner:
         return self._snapshot.has_weight_files
 
     def _path(self, expose: Sequence[str]) -> Path:
-        self._file = self._snapshot.write(expose)
+        self._file = self._snapshot.write(expose, inline=self.runtime.backend != ONNXRUNTIME)
         return self._file.path
 
 
-def declared_inputs(model: Module) -> list[Port]:
+def declared_inputs(model: Module) -> list[ValueInfo]:
     """The model's inputs, as it declares them."""
     return [
-        Port(value.name, type_from_proto(value.declared), value.initializer is not None)
+        ValueInfo(value.name, type_from_proto(value.declared), value.initializer is not None)
         for value in model.graph.inputs
     ]
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import pickle
 import queue
+import re
 import signal
 import sys
 import threading
@@ -23,6 +24,9 @@ MEMORY_SHARE = 0.75
 
 # A runtime may compute on threads of its own, and nothing else happens in this process.
 _CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
+_SOURCE_PLACES = re.compile(
+    r"Stack backtrace:.*|(?:OpenCV\(\S+\) |Exception from |at )\S+\.[ch]pp:\d+:(?: error:)?", re.S
+)
 
 
 class Server:
@@ -78,7 +82,12 @@ def _reported_as(kind: type[RunError], prefix: str = "") -> Iterator[None]:
     except OnnxpassError:
         raise
     except Exception as error:  # A backend is anybody's code.
-        raise kind(prefix + one_line(error)) from error
+        raise kind(prefix + _cause(error)) from error
+
+
+def _cause(error: Exception) -> str:
+    """A runtime's message, without what only its own developers could use."""
+    return one_line(RunError(_SOURCE_PLACES.sub("", str(error)) or type(error).__name__))
 
 
 def serve() -> None:

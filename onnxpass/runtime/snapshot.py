@@ -81,8 +81,11 @@ class Snapshot:
         more = onnx.ModelProto(graph=graph).SerializeToString() if expose else b""
         return bytes(self.proto.SerializeToString() + more)
 
-    def write(self, expose: Sequence[str] = ()) -> ScratchFile:
-        """A model file, which is valid while both it and this snapshot live."""
+    def write(self, expose: Sequence[str] = (), *, inline: bool = False) -> ScratchFile:
+        """A model file, which is valid while both it and this snapshot live.
+
+        With `inline` it holds its weights if they fit, since not every runtime reads external data.
+        """
         with _lock, _writing():
             if self._folder is None:
                 folder = _folders[os.getpid()] = _folders.get(os.getpid()) or _Folder()
@@ -90,6 +93,8 @@ class Snapshot:
                 self._folder = folder
             file = ScratchFile(self._folder, ".onnx")
             file.path.write_bytes(self.serialize(expose))
+            if inline and self.has_weight_files and self.nbytes < onnx.checker.MAXIMUM_PROTOBUF:
+                onnx.save(onnx.load(file.path), file.path)
             return file
 
     def _write_weights(self, folder: _Folder) -> None:

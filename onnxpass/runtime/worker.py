@@ -76,14 +76,14 @@ class Worker:
         timer.daemon = True
         with self._lock:
             closed = [self.closed.pop() for _ in range(len(self.closed))]
-            deadline = time.monotonic() + seconds
+            deadline, logged = time.monotonic() + seconds, self._log_size
             timer.start()
             try:
                 pickle.dump((closed, method, arguments), self._requests, pickle.HIGHEST_PROTOCOL)
                 self._requests.flush()
                 reply = pickle.load(self._replies)
             except (OSError, EOFError, pickle.UnpicklingError):
-                raise self._failure(task, seconds, deadline) from None
+                raise self._failure(task, seconds, deadline, logged) from None
             except BaseException:  # After Ctrl-C, the reply would meet the next request.
                 self.stop()
                 raise
@@ -103,9 +103,13 @@ class Worker:
                 with contextlib.suppress(OSError):
                     file.close()
 
-    def _failure(self, task: str, seconds: float, deadline: float) -> RunError:
+    @property
+    def _log_size(self) -> int:
+        return os.fstat(self._log.fileno()).st_size
+
+    def _failure(self, task: str, seconds: float, deadline: float, logged: int) -> RunError:
         status = self._process.wait()  # The timer still bounds this.
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+        self._log.seek(max(logged, self._log_size - _LOG_TAIL_BYTES))
         last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         self.stop()
         if time.monotonic() >= deadline:

@@ -10,11 +10,12 @@ import onnxruntime as ort
 from onnxpass.errors import RunError
 from onnxpass.inspection.faults.fault import EXPORT_AGAIN, Fault
 from onnxpass.inspection.formatting import attribute_text, op_name
-from onnxpass.ir.graph import Node, Output
+from onnxpass.ir.graph import Node, Output, remove_if_unused
 from onnxpass.ir.tensors import SMALL_BYTES
 from onnxpass.ir.types import DType, TensorType
 from onnxpass.model import Model
-from onnxpass.runtime.runner import Runner, Runtime
+from onnxpass.runtime.backend import Runtime, UnknownOpError, UnsupportedError
+from onnxpass.runtime.runner import Runner
 
 _RUNTIME = f"onnxruntime {ort.__version__}"
 _UPGRADE = "Install a newer onnxruntime"
@@ -70,14 +71,30 @@ class Prober:
                 value.initializer = None
             elif tensor is not None and tensor.nbytes >= SMALL_BYTES:
                 value.replace_uses(graph.add_input(f"<weight {value.id}>", tensor.type))
-                producer = value.producer
-                value.graph.remove_node(producer) if producer else value.graph.remove_constant(
-                    value
-                )
+                remove_if_unused([value])
         error = self._load_error(self._model)
-        return Fault("runtime", "the model", error, EXPORT_AGAIN) if error else None
+        return Fault("runtime", "the model", str(error), EXPORT_AGAIN) if error else None
 
     def _node_fault(self, node: Node, others: int) -> Fault | None:
+        probe = self._probe_of(node)
+        error = self._load_error(probe)
+        if isinstance(error, UnknownOpError):
+            problem = f"{_RUNTIME} has no op {op_name(node)}"
+            fix = "If it is a custom op, pass its library with --custom-ops."
+        elif not error or not all(value.type for value in node.operands):
+            return None
+        elif isinstance(error, UnsupportedError):
+            dtypes = ", ".join(str(value.dtype or value.type) for value in node.operands)
+            opset = probe.opsets[node.domain]
+            problem = f"{_RUNTIME} has no kernel for {op_name(node)}({dtypes}) at opset {opset}"
+            fix = "Cast to a dtype that it has, such as float32, or convert to another opset."
+        else:
+            problem, fix = str(error), EXPORT_AGAIN
+        more = f" ({others} more like it)" if others else ""
+        return Fault("runtime", str(node), problem + more, fix)
+
+    def _probe_of(self, node: Node) -> Model:
+        """The node alone, on inputs without shapes, so that only its op and dtypes can fail."""
         probe = self._empty(self._ir_version, {**node.graph.opsets, **self._opsets})
         inputs = []
         for slot, value in enumerate(node.inputs):
@@ -89,22 +106,7 @@ class Prober:
             node.op_type, inputs, node.attributes, names, domain=node.domain
         )
         probe.graph.set_outputs([Output(v.name, v, onnx.TypeProto()) for v in copy.results])
-        error = self._load_error(probe) or ""
-        if "not a registered" in error or "No Op registered" in error:
-            problem = f"{_RUNTIME} has no op {op_name(node)}"
-            fix = "If it is a custom op, pass its library with --custom-ops."
-        elif not error or not all(value.type for value in node.operands):
-            return None
-        elif "Could not find an implementation" in error:
-            dtypes = ", ".join(str(value.dtype or value.type) for value in node.operands)
-            opset = probe.opsets[node.domain]
-            problem = f"{_RUNTIME} has no kernel for {op_name(node)}({dtypes}) at opset {opset}"
-            fix = "Cast to a dtype that it has, such as float32, or convert to another opset."
-        else:
-            problem, fix = error, EXPORT_AGAIN
-        return Fault(
-            "runtime", str(node), problem + f" ({others} more like it)" * bool(others), fix
-        )
+        return probe
 
     def _newest_opset(self, domain: str, wanted: int) -> int:
         if self._accepts(self._ir_version, {domain: wanted}):
@@ -118,11 +120,11 @@ class Prober:
         probe.graph.set_outputs([Output("x", value)])
         return self._load_error(probe) is None
 
-    def _load_error(self, model: Model) -> str | None:
+    def _load_error(self, model: Model) -> RunError | None:
         try:
-            Runner(model, self._runtime).open_session()
+            Runner(model, self._runtime).load()
         except RunError as error:
-            return str(error)
+            return error
         return None
 
     @staticmethod

@@ -22,11 +22,11 @@ from onnxpass.io.read import file_format
 from onnxpass.model import Model, Source, load
 from onnxpass.runtime.backend import CPU, ONNXRUNTIME, Level, Runtime
 from onnxpass.runtime.feeds import Feeds, FeedSource, load_feeds
-from onnxpass.runtime.latency.profile import profile_ops
 from onnxpass.runtime.latency.results import Benchmark, Subject, Timing, Workload
 from onnxpass.runtime.latency.timing import SpeedUp, time_sessions
 from onnxpass.runtime.latency.workloads import Shapes, share_generated, share_given
-from onnxpass.runtime.runner import Clock, Runner
+from onnxpass.runtime.profile import by_op, profile_runs
+from onnxpass.runtime.runner import Clock, Runner, as_arrays
 from onnxpass.runtime.worker import backend_version
 
 _BATCHES = 8
@@ -36,6 +36,7 @@ _PATIENCE_SECONDS = 30
 _RESIDENT_BYTES = 2 << 30
 """Models that are larger than this together take turns in the runtime."""
 _MOST_THREADS = 1024
+_PROFILED_RUNS = 8
 
 
 def bench(
@@ -82,13 +83,13 @@ def bench(
     }
     if profile and ONNXRUNTIME not in runtimes:
         raise UsageError("only onnxruntime gives a profile")
-    given = load_feeds(feeds)
-    if given and (sizes or shapes):
-        raise UsageError("sizes and shapes are for generated feeds, so leave them or the feeds out")
     runners = {
         name: _runner(model, runtime.reference)
         for name, model in zip(_names(models, names), models, strict=True)
     }
+    given = load_feeds(feeds, next(iter(runners.values())).inputs)
+    if given and (sizes or shapes):
+        raise UsageError("sizes and shapes are for generated feeds, so leave them or the feeds out")
     workloads = share_given(runners, given) or [share_generated(runners, sizes or {}, shapes or {})]
     entrants = [
         _Entrant(
@@ -159,8 +160,10 @@ class _Entrant:
 
     def profile(self, index: int) -> dict[str, float] | None:
         """The time by op on these feeds, if the runtime tells it."""
-        has_profiler = self.runner.runtime.backend == ONNXRUNTIME
-        return profile_ops(self.runner, self.feeds[index]) if has_profiler else None
+        runner, feed_sets = self.runner, [as_arrays(self.feeds[index])] * _PROFILED_RUNS
+        if runner.runtime.backend != ONNXRUNTIME:
+            return None
+        return by_op(profile_runs(runner.open_session, runner.runtime, feed_sets))
 
 
 def _measure(entrants: list[_Entrant], seconds: float, clock: Clock) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from onnxpass.errors import UsageError
 from onnxpass.runtime.feeds import Feeds
-from onnxpass.runtime.local import CLOCKS
+from onnxpass.runtime.local import local_clock
 from onnxpass.runtime.measure import time_run
 from onnxpass.runtime.runner import Clock, Runner, as_arrays
 
@@ -74,9 +74,11 @@ def time_sessions(
         sessions: `Runner`s, in any backend, or onnxruntime's `InferenceSession`s.
         feeds: One set for each session.
         seconds: How long to go on. A round runs all in random order, and at least one is made.
-        clock: The cpu clock suits only sessions of one thread.
+        clock: The cpu clock suits only sessions of one thread. A coarse one gives way to wall.
         warm: Whether the sessions have run on these feeds before, so that first runs count too.
     """
+    if clock == "cpu" and _cpu_clock_is_coarse():
+        clock = "wall"
     samples: list[list[float]] = [[] for _ in sessions]
     entries = list(zip(sessions, map(as_arrays, feeds), samples, strict=True))
     order, deadline = random.Random(), time.monotonic() + seconds
@@ -87,7 +89,15 @@ def time_sessions(
     return samples
 
 
+def _cpu_clock_is_coarse() -> bool:
+    """Windows counts CPU time in ticks of 15.6 ms, whatever `time.get_clock_info` says."""
+    start = time.process_time()
+    while (now := time.process_time()) == start:
+        pass
+    return now - start > 1e-3
+
+
 def _time(session: Any, feeds: Feeds, clock: Clock, *, warm: bool) -> float:
     if isinstance(session, Runner):
         return session.time(feeds, clock, warm=warm)
-    return time_run(functools.partial(session.run, None, feeds), CLOCKS[clock], warm=warm)
+    return time_run(functools.partial(session.run, None, feeds), local_clock(clock), warm=warm)
