@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import atexit
-import gc
 import importlib
 import os
 import signal
@@ -13,9 +11,11 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from onnxpass import memory
 from onnxpass._version import __version__
 from onnxpass.cli.parser import Parser
 from onnxpass.errors import OnnxpassError, UsageError, did_you_mean, printable
+from onnxpass.io import files
 from onnxpass.runtime import worker
 
 # Each but optimize, which is a pass, is a module of `commands`, with `configure` and `execute`.
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     if argv is None:
         _own_the_process()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), files.guarded():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
             return _dispatch(list(sys.argv[1:] if argv is None else argv))
@@ -89,9 +89,7 @@ def _terminate(*_: object) -> NoReturn:
 
 def _own_the_process() -> None:
     """Make the settings that only a program may make, and not a library."""
-    # The process ends with the command, and each scan of a large graph takes seconds.
-    gc.disable()
-    atexit.register(gc.freeze)
+    memory.never_collect()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, _terminate)
     worker.isolate_onnxruntime()
@@ -133,7 +131,7 @@ def _load_passes(plugins: list[str]) -> list[str]:
 
     passes = registry()
     for path in dict.fromkeys(plugins):
-        passes.add_file(path)
+        passes.add_file(files.input_file(path, "a plugin"))
     for name in COMMANDS.keys() & passes.keys() - {"optimize", "merge"}:
         raise UsageError(f"the pass {name!r} of {passes[name].__module__} has a command's name")
     return list(passes)

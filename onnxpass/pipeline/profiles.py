@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 
 from onnxpass.errors import FileError, UsageError, did_you_mean
+from onnxpass.io.files import input_file
 from onnxpass.ir.graph import Node, Value
 from onnxpass.ir.types import DType
 
@@ -85,7 +86,9 @@ def _is_fixed(value: Value) -> bool:
 def read_profile(path: Path) -> Profile:
     """The profile at `path`. Raises `FileError` if it cannot be read or holds a mistake."""
     try:
-        return _profile(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.stem)
+        return _profile(
+            tomllib.loads(input_file(path, "a profile").read_text(encoding="utf-8-sig")), path.stem
+        )
     except OSError as error:
         raise FileError(f"cannot read the profile {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

@@ -13,6 +13,7 @@ from onnxpass.errors import RunError
 from onnxpass.ir.graph import Value
 from onnxpass.ir.module import Module
 from onnxpass.ir.types import type_from_proto
+from onnxpass.model import Model
 from onnxpass.runtime import generate, worker
 from onnxpass.runtime.backend import ONNXRUNTIME, LoadError
 from onnxpass.runtime.backend import EndlessRunError as EndlessRunError
@@ -41,7 +42,7 @@ class Runner:
     """
 
     def __init__(
-        self, model: Module, runtime: Runtime | None = None, *, in_process: bool = False
+        self, model: Model, runtime: Runtime | None = None, *, in_process: bool = False
     ) -> None:
         self.runtime = runtime or Runtime()
         self.inputs = declared_inputs(model)

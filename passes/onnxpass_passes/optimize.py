@@ -24,8 +24,17 @@ class Optimize(Pass):
     """With onnx, only standard ops are used. With onnxruntime, whatever runs faster there."""
     opset: int | None = None
     """Convert to this opset first, which unlocks fusions into newer ops."""
+    skip: tuple[str, ...] = ()
+    """Passes and rules to leave out, by the names that the report of a run shows."""
+    keep_functions: bool = False
+    """Optimize inside the model's functions, instead of inlining them."""
 
     def run(self, model: Model, context: Context) -> None:
+        kept = [InlineFunctions.pass_name] if self.keep_functions else []
+        with context.skipping([*self.skip, *kept]):
+            self._optimize(model, context)
+
+    def _optimize(self, model: Model, context: Context) -> None:
         if self.opset is not None:
             context.run(ConvertOpset(version=self.opset))
         if self.target == "onnxruntime":

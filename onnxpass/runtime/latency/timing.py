@@ -91,8 +91,9 @@ def time_sessions(
 
 def _cpu_clock_is_coarse() -> bool:
     """Windows counts CPU time in ticks of 15.6 ms, whatever `time.get_clock_info` says."""
-    start = time.process_time()
-    while (now := time.process_time()) == start:
+    read = local_clock("cpu")
+    start = read()
+    while (now := read()) == start:
         pass
     return now - start > 1e-3
 
