@@ -22,7 +22,7 @@ from onnxpass.errors import (
     VerificationError,
     did_you_mean,
 )
-from onnxpass.excerpt import excerpt
+from onnxpass.excerpts import excerpt
 from onnxpass.inspection.difference import Diff, diff
 from onnxpass.inspection.faults import Fault, check
 from onnxpass.inspection.overview import Info, info
@@ -54,8 +54,9 @@ from onnxpass.runtime.backend import (
     Session,
     UnsupportedError,
 )
+from onnxpass.runtime.budget import ErrorBudget, error_metric
 from onnxpass.runtime.compare import Tolerance
-from onnxpass.runtime.feeds import Feeds, FeedSource
+from onnxpass.runtime.feeds import Feeds, FeedSource, ValueInfo
 from onnxpass.runtime.latency import Benchmark, SpeedUp, bench, time_sessions, timing_feeds
 from onnxpass.runtime.runner import Outputs, Runner, Runtime
 from onnxpass.runtime.verify import Case, Contract, Criterion, Trial, Verdict, Verifier
@@ -76,6 +77,7 @@ __all__ = [
     "Diff",
     "Dim",
     "Edit",
+    "ErrorBudget",
     "Facts",
     "Fault",
     "Feeds",
@@ -124,6 +126,7 @@ __all__ = [
     "UsageError",
     "Use",
     "Value",
+    "ValueInfo",
     "Verdict",
     "VerificationError",
     "Verifier",
@@ -134,6 +137,7 @@ __all__ = [
     "did_you_mean",
     "diff",
     "dims",
+    "error_metric",
     "excerpt",
     "from_keras",
     "infers",

@@ -14,7 +14,8 @@ from onnxpass.pipeline.result import Hooks, Result, Summary
 from onnxpass.pipeline.stages import Mismatch, Stages
 from onnxpass.runtime.backend import CPU, Runtime
 from onnxpass.runtime.compare import Tolerance
-from onnxpass.runtime.feeds import FeedSource, load_feeds
+from onnxpass.runtime.feeds import FeedSource, contradicted_dims, load_feeds
+from onnxpass.runtime.runner import declared_inputs
 
 
 def run(
@@ -62,9 +63,11 @@ def run(
         raise UsageError("verification cannot be both required and off")
     if max_error is not None and not max_error > 0:
         raise UsageError(f"max_error must be above 0, such as 0.02, not {max_error}")
-    passes, given, watchers = passes_of(pipeline), load_feeds(feeds), list(hooks)
+    inputs = declared_inputs(model)
+    passes, given, watchers = passes_of(pipeline), load_feeds(feeds, inputs), list(hooks)
     runtime = Runtime(threads=threads, provider=provider, custom_ops=tuple(map(str, custom_ops)))
     tolerance = Tolerance(rtol, atol)
+    model.inference.distrust(contradicted_dims(given, inputs))
     left_out: dict[str, str] = {}
     with gc_paused(), undone_on_error(model):
         start, before = model.checkpoint(), Summary.of(model)

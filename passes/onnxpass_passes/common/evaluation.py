@@ -22,7 +22,7 @@ from onnxpass import (
     ops,
     types_conflict,
 )
-from onnxpass.excerpt import excerpt
+from onnxpass.excerpts import excerpt
 from onnxpass.ops import Trait
 from onnxpass_passes.common.keys import operation_key
 
