@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-import onnx
-
 from onnxpass import dims, ops
 from onnxpass.analysis.facts import Facts, NotKnown, Site, infers
 from onnxpass.analysis.layout import slice_extent
@@ -26,13 +22,14 @@ from onnxpass.excerpts import excerpt
 from onnxpass.inspection.difference import Diff, diff
 from onnxpass.inspection.faults import Fault, check
 from onnxpass.inspection.overview import Info, info
+from onnxpass.io.files import input_file, output_file
 from onnxpass.ir.builder import Builder
 from onnxpass.ir.graph import Graph, Node, Output, Use, Value, remove_if_unused
 from onnxpass.ir.module import Checkpoint, Function
 from onnxpass.ir.tensors import Array, Tensor
 from onnxpass.ir.types import DType, OtherType, Shape, TensorType, Type, types_conflict
 from onnxpass.keras_import import from_keras
-from onnxpass.model import Model, Source, load, oldest_ir_version, save
+from onnxpass.model import Model, load, oldest_ir_version, save
 from onnxpass.pipeline.context import Context
 from onnxpass.pipeline.manager import run
 from onnxpass.pipeline.passes import Edit, Pass, Repeat, RulePass
@@ -56,11 +53,12 @@ from onnxpass.runtime.backend import (
 )
 from onnxpass.runtime.budget import ErrorBudget, error_metric
 from onnxpass.runtime.compare import Tolerance
-from onnxpass.runtime.feeds import Feeds, FeedSource, ValueInfo
+from onnxpass.runtime.feeds import Feeds, ValueInfo, misfit
 from onnxpass.runtime.latency import Benchmark, SpeedUp, bench, time_sessions, timing_feeds
 from onnxpass.runtime.runner import Outputs, Runner, Runtime
 from onnxpass.runtime.verify import Case, Contract, Criterion, Trial, Verdict, Verifier
 from onnxpass.runtime.worker import backend_version
+from onnxpass.shortcuts import optimize
 
 __all__ = [
     "Array",
@@ -142,12 +140,15 @@ __all__ = [
     "from_keras",
     "infers",
     "info",
+    "input_file",
     "load",
+    "misfit",
     "oldest_ir_version",
     "op",
     "ops",
     "optimize",
     "optional",
+    "output_file",
     "parse_pipeline",
     "registry",
     "remove_if_unused",
@@ -163,19 +164,3 @@ __all__ = [
     "variables",
     "view",
 ]
-
-
-def optimize(
-    source: Source,
-    *,
-    verify: bool = True,
-    target: str = "onnx",
-    opset: int | None = None,
-    feeds: FeedSource | Iterable[FeedSource] = (),
-) -> onnx.ModelProto:
-    """An optimized copy of a model. `load`, `run` and `save` offer more, and pass 2 GB."""
-    model = load(source)
-    run(
-        model, registry().create("optimize", target=target, opset=opset), feeds=feeds, verify=verify
-    )
-    return model.to_proto()

@@ -83,14 +83,16 @@ class Context:
         """Have the result verified with onnxruntime's own optimizations on."""
         self.verify_in(replace(self.runtime, level="all"))
 
-    def verify_in(self, runtime: Runtime, rtol: float | None = None) -> None:
+    def verify_in(self, runtime: Runtime, rtol: float | None = None, note: str = "") -> None:
         """From now on, run the result in `runtime` to verify it. The original runs in onnxruntime.
 
         Args:
             runtime: Where the result runs.
             rtol: The tolerance that suits its kernels. One that the user gave wins.
+            note: What the verdict is to say beside.
         """
         if self._stages:
+            self._stages.notes = (note,) if note else ()
             self._stages.runtime = runtime
             if rtol is not None and self.tolerance.rtol is None:
                 self._stages.tolerance = replace(self.tolerance, rtol=rtol)

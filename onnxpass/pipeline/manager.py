@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Iterable
 
 from onnxpass.errors import OnnxpassWarning, UsageError, VerificationError
-from onnxpass.model import Model, gc_paused
+from onnxpass.io import files
+from onnxpass.model import Model, declare_files, gc_paused
 from onnxpass.pipeline.context import Context, passes_of, undone_on_error
 from onnxpass.pipeline.context import Pipeline as Pipeline
 from onnxpass.pipeline.result import Hooks, Result, Summary
@@ -69,7 +70,8 @@ def run(
     tolerance = Tolerance(rtol, atol)
     model.inference.distrust(contradicted_dims(given, inputs))
     left_out: dict[str, str] = {}
-    with gc_paused(), undone_on_error(model):
+    with gc_paused(), files.guarded(), undone_on_error(model):
+        declare_files(model)
         start, before = model.checkpoint(), Summary.of(model)
         while True:
             stages = Stages(model, given, runtime, tolerance) if verify else None

@@ -31,6 +31,8 @@ class Pass(abc.ABC):
     """The name in pipeline text: the class's, in snake case, unless the class sets one."""
     recovers: ClassVar[bool] = False
     """Whether a rule or inner pass that proves wrong is left out, instead of failing the run."""
+    tuned_for: ClassVar[tuple[str, ...]] = ()
+    """The backends, such as "onnxruntime", in which tuning tries this pass. It needs no options."""
 
     def __init_subclass__(cls) -> None:
         if "pass_name" not in vars(cls):

@@ -31,6 +31,7 @@ class Stages:
         self, model: Model, feeds: Sequence[Feeds], runtime: Runtime, tolerance: Tolerance
     ) -> None:
         self.runtime = runtime
+        self.notes: tuple[str, ...] = ()
         self.feeds = list(feeds)
         """The user's feeds, and what the edits so far have made of them."""
         self.verdict: Verdict | None = None
