@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import argparse
-import ast
-import contextlib
+import functools
 import inspect
+import os
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
+
+import onnx
 
 from onnxpass.cli.parser import Parser
 from onnxpass.cli.transform import add_transform_flags, transform
-from onnxpass.errors import UsageError
+from onnxpass.cli.words import Reader
+from onnxpass.errors import OnnxpassWarning, UsageError
+from onnxpass.io.read import read_proto
 from onnxpass.pipeline.options import (
     Option,
     alternatives,
-    convert,
     describe,
     entry_types,
     item_type,
@@ -25,7 +30,7 @@ from onnxpass.pipeline.options import (
 from onnxpass.pipeline.registry import registry
 
 _DEST = "option:"
-_SHARED_FLAGS = ("provider", "threads", "max_error")
+_SHARED_FLAGS = {"provider", "threads", "max_error"}
 """Flags of every command. A pass's option of the same name takes over the flag and serves both."""
 
 
@@ -39,12 +44,17 @@ def run_pass_command(name: str, words: Sequence[str]) -> int:
     for option in options_of(cls):
         _add_flag(group, option)
     args = parser.parse(words)
+    reader, options = Reader(_name_test(Path(args.model))), {}
     for option in options_of(cls):
-        if option.name in _SHARED_FLAGS and (word := getattr(args, _DEST + option.name)):
-            setattr(args, option.name, _read(option, word))
-    given = ((option, getattr(args, _DEST + option.name)) for option in options_of(cls))
-    options = {option.name: _read(option, value) for option, value in given if value is not None}
-    return transform(args, args.model, registry().create(name, **options))
+        if (given := getattr(args, _DEST + option.name)) is not None:
+            try:
+                options[option.name] = _read(option, given, reader)
+            except ValueError as error:
+                raise UsageError(f"{_flag(option)}: {error}") from None
+    chosen = registry().create(name, **options)
+    for shared in options.keys() & _SHARED_FLAGS:
+        setattr(args, shared, getattr(chosen, shared))
+    return transform(args, args.model, chosen)
 
 
 def _flag(option: Option) -> str:
@@ -73,36 +83,37 @@ def _add_flag(group: argparse._ArgumentGroup, option: Option) -> None:
     )
 
 
-def _read(option: Option, given: Any) -> Any:
+def _read(option: Option, given: Any, reader: Reader) -> Any:
     hint = _main_type(option)
     if item := item_type(hint):
-        return [_read_word(word, item) for word in given]
+        return reader.items(given, item)
     if entry := entry_types(hint):
-        pairs = [word.partition("=") for word in given]
-        for key, equals, _ in pairs:
-            if not equals:
-                raise UsageError(f"{_flag(option)} takes KEY=VALUE, not {key!r}")
-        mapping = {
-            _read_word(key, entry[0]): _read_word(value, entry[1]) for key, _, value in pairs
-        }
-        if len(mapping) < len(pairs):
-            raise UsageError(f"{_flag(option)} has one key twice")
-        return mapping
-    return given if hint is bool else _read_word(given, option.hint)
+        return reader.mapping(given, *entry)
+    return given if hint is bool else reader.value(given, option.hint)
 
 
-def _read_word(word: str, hint: Any) -> Any:
-    """A number or list if the type allows one and the word spells one, such as `1,seq`."""
-    if hint is str:
-        return word
-    with (
-        contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        return convert(ast.literal_eval(word.strip()), hint)
-    choices = alternatives(hint)
-    item = next(filter(None, map(item_type, choices)), None)
-    if item and ("," in word or str not in choices):
-        parts = word.strip().removeprefix("[").removesuffix("]").split(",")
-        return [_read_word(part.strip(), item) for part in parts if part.strip()]
-    return word
+def _name_test(model: Path) -> Callable[[str], bool]:
+    """A test of whether a word names a file, a pass, or something in the model, or is a pattern."""
+
+    @functools.cache
+    def names() -> set[str]:
+        # A pipe can be read only once, and most words need no reading at all.
+        return {*registry(), *(_names(read_proto(model).graph) if model.is_file() else ())}
+
+    def is_name(word: str) -> bool:
+        is_pattern = "*" in word and "," not in word
+        return is_pattern or os.path.lexists(word) or word in names()
+
+    return is_name
+
+
+def _names(graph: onnx.GraphProto) -> Iterator[str]:
+    for info in (*graph.input, *graph.output):
+        yield info.name
+        yield from (dim.dim_param for dim in info.type.tensor_type.shape.dim)
+    yield from (tensor.name for tensor in graph.initializer)
+    for node in graph.node:
+        yield from (node.name, node.op_type, *node.output)
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _names(attribute.g)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 from onnxpass.cli.output import add_json_flag, emit
@@ -21,6 +22,7 @@ from onnxpass.errors import OnnxpassError, OnnxpassWarning
 from onnxpass.io import files, write
 from onnxpass.model import Model, load, save
 from onnxpass.pipeline.manager import Pipeline, run
+from onnxpass.pipeline.result import Hooks, Result
 from onnxpass.report.bench import render_benchmark
 from onnxpass.report.page import Report
 from onnxpass.report.run import render_result
@@ -34,6 +36,11 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--out", required=True, metavar="OUT", help="where to write the result"
     )
+    add_storage_flags(parser)
+
+
+def add_storage_flags(parser: argparse.ArgumentParser) -> None:
+    """Add `--external-data` and `--inline`."""
     storage = parser.add_mutually_exclusive_group()
     storage.add_argument(
         "--external-data",
@@ -61,6 +68,11 @@ def add_transform_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="print the graph after each pass that changes it",
     )
+    add_run_flags(parser)
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `start_run` and `run_with_flags` read."""
     checks = parser.add_argument_group("verification")
     add_feeds_flag(checks)
     checks.add_argument("--no-verify", action="store_true", help="do not run the models")
@@ -88,34 +100,45 @@ def check_destinations(sources: list[str], out: str | None, report: str | None) 
         files.reserve(Path(report), "the report")
 
 
-@files.guarded()
-def transform(args: argparse.Namespace, source: str, pipeline: Pipeline) -> int:
-    """Run a pipeline on the model at `source`, write the result and say what happened."""
+def start_run(args: argparse.Namespace) -> None:
+    """Do what comes before the model is loaded."""
     if not args.no_verify and worker.is_isolated(Runtime()):
         worker.start()  # It takes a moment, in which the model can load.
     for path in args.feeds:
         files.input_file(path, "the feeds")
     for library in args.custom_ops:
         files.input_file(library, "a library of custom ops")
+
+
+def run_with_flags(args: argparse.Namespace, model: Model, pipeline: Pipeline, hooks: Sequence[Hooks]) -> Result:
+    """Run a pipeline as the flags of `add_run_flags` say."""
+    return run(
+        model,
+        pipeline,
+        feeds=args.feeds,
+        verify=not args.no_verify,
+        require_verified=args.require_verified,
+        rtol=args.rtol,
+        atol=args.atol,
+        custom_ops=args.custom_ops,
+        provider=args.provider,
+        threads=args.threads or 0,
+        max_error=args.max_error,
+        hooks=hooks,
+    )
+
+
+@files.guarded()
+def transform(args: argparse.Namespace, source: str, pipeline: Pipeline) -> int:
+    """Run a pipeline on the model at `source`, write the result and say what happened."""
+    start_run(args)
     model, report = load(source), Report(f"{Path(source).name} to {Path(args.out).name}")
     check_destinations([], args.out, args.report)
     original = Runner(model) if args.bench else None
     with progress_bar() as bar:
         watcher = PrintAfterChange() if args.print_after_change else bar
-        result = run(
-            model,
-            pipeline,
-            feeds=args.feeds,
-            verify=not args.no_verify,
-            require_verified=args.require_verified,
-            rtol=args.rtol,
-            atol=args.atol,
-            custom_ops=args.custom_ops,
-            provider=args.provider,
-            threads=args.threads or 0,
-            max_error=args.max_error,
-            hooks=[watcher, report] if args.report else [watcher],
-        )
+        hooks = [watcher, report] if args.report else [watcher]
+        result = run_with_flags(args, model, pipeline, hooks)
     benchmark = _compared(original, model, args) if original else None
     check_destinations([], args.out, args.report)  # The passes may have read more files.
     if args.report:

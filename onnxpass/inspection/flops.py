@@ -7,20 +7,19 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnxpass import dims
+from onnxpass import dims, ops
 from onnxpass.analysis.facts import NotKnown, plain_ints
 from onnxpass.errors import UsageError, did_you_mean
 from onnxpass.inspection.formatting import op_name
 from onnxpass.ir.graph import Graph, Node, Value
-from onnxpass.ir.types import TensorType
+from onnxpass.ir.types import Shape, TensorType, type_from_proto
 from onnxpass.model import Model
 
-_NO_ARITHMETIC = frozenset(
-    """Cast CastLike Compress Concat ConcatFromSequence Constant ConstantOfShape DepthToSpace
-    Dropout Expand EyeLike Flatten Gather GatherElements GatherND Identity NonZero OneHot Pad Range
-    Reshape ReverseSequence ScatterElements ScatterND SequenceAt SequenceConstruct SequenceEmpty
-    SequenceInsert SequenceLength Shape Size Slice SpaceToDepth Split SplitToSequence Squeeze Tile
-    Transpose Trilu Unsqueeze""".split()  # noqa: SIM905
+# Like the ops that only move elements, these cost memory traffic and no arithmetic.
+_ALSO_FREE = frozenset(
+    """Cast CastLike ConcatFromSequence Constant ConstantOfShape Dropout EyeLike NonZero OneHot Pad
+    Range ScatterElements ScatterND SequenceAt SequenceConstruct SequenceEmpty SequenceInsert
+    SequenceLength Shape Size SplitToSequence Trilu""".split()  # noqa: SIM905
 )
 
 
@@ -42,21 +41,21 @@ def estimate_flops(
     model: Model, sizes: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
 ) -> Flops:
     """Count at these `sizes` of named dims and `shapes` of inputs. A batch is 1 by default."""
-    inputs = [value for value in model.graph.inputs if value.shape is not None]
+    inputs = _ranked_inputs(model)
     known = _given_sizes(inputs, sizes, shapes)
     missing: dict[dims.Dim, str] = {}
-    for value in inputs:
-        for axis, dim in enumerate(value.shape or ()):
+    for value, shape in inputs.items():
+        for axis, dim in enumerate(shape):
             if isinstance(dim, int) or dim in known:
                 continue
-            if (axis == 0 and value.rank != 1) or "batch" in str(dim).lower():
+            if (axis == 0 and len(shape) != 1) or "batch" in str(dim).lower():
                 known[dim] = 1
             else:
                 missing[dim] = str(dim) if dims.is_named(dim) else f"{value.name}[{axis}]"
     if needed := tuple(name for dim, name in missing.items() if dim not in known):
         return Flops(None, missing=needed)
-    fixed = {v: tuple(plain_ints(known.get(d, d) for d in v.shape or ())) for v in inputs}
-    position = model.journal.position
+    fixed = {v: tuple(plain_ints(known.get(d, d) for d in shape)) for v, shape in inputs.items()}
+    checkpoint = model.checkpoint()
     try:
         # Inferring anew settles sizes that were opaque while the inputs were symbolic.
         for value, shape in fixed.items():
@@ -64,15 +63,23 @@ def estimate_flops(
         uncounted: Counter[str] = Counter()
         by_op = _count(model.graph, uncounted)
     finally:
-        model.journal.rollback(position)
+        checkpoint.rollback()
     named = {value.name: shape for value, shape in fixed.items()}
     return Flops(by_op.total(), named, (), dict(by_op.most_common()), dict(uncounted.most_common()))
 
 
+def _ranked_inputs(model: Model) -> dict[Value, Shape]:
+    """The declared shapes. Inference does not believe a name that one input has on two axes."""
+    types = {v: type_from_proto(v.declared, f"in{v.id}") for v in model.graph.inputs}
+    return {
+        v: t.shape for v, t in types.items() if isinstance(t, TensorType) and t.shape is not None
+    }
+
+
 def _given_sizes(
-    inputs: list[Value], sizes: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
+    inputs: Mapping[Value, Shape], sizes: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
 ) -> dict[dims.Dim, int]:
-    names = [name for value in inputs for dim in value.shape or () for name in dims.symbols(dim)]
+    names = [name for shape in inputs.values() for dim in shape for name in dims.symbols(dim)]
     known: dict[dims.Dim, int] = {}
     for name, size in sizes.items():
         if name not in names:
@@ -82,7 +89,7 @@ def _given_sizes(
     for name, shape in shapes.items():
         if name not in by_name:
             raise UsageError(f"no input of known rank is {name!r}.{did_you_mean(name, by_name)}")
-        declared = by_name[name].shape or ()
+        declared = inputs[by_name[name]]
         if len(shape) != len(declared) or any(
             size != (dim if isinstance(dim, int) else known.setdefault(dim, size))
             for dim, size in zip(declared, shape, strict=True)
@@ -99,7 +106,7 @@ def _count(graph: Graph, uncounted: Counter[str]) -> Counter[str]:
         if node.is_op("If"):
             branches = [_count(body, uncounted) for body in node.bodies]
             counts.update(max(branches, key=lambda branch: branch.total()))
-        elif op_name(node) not in _NO_ARITHMETIC:
+        elif not ops.has(node, ops.Trait.MOVING) and op_name(node) not in _ALSO_FREE:
             try:
                 counts[op_name(node)] += _cost(node)
             except (NotKnown, LookupError, TypeError):  # The last two mean an invalid node.
@@ -112,7 +119,7 @@ def _cost(node: Node) -> int:
         return formula(node)
     if node.domain or node.bodies or node.signature is None:
         raise NotKnown
-    if node.op_type.startswith(("Reduce", "Global", "Arg")):
+    if ops.has(node, ops.Trait.REDUCING) or node.op_type.startswith(("Global", "Arg")):
         return _size(node.input(0))
     if node.op_type.endswith("Pool"):
         return _size(node.output) * int(math.prod(node.get("kernel_shape")))

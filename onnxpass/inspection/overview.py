@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
-import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import onnx
-from rich.console import Group, RenderableType
-from rich.filesize import decimal
 
 from onnxpass import dims
 from onnxpass._version import FORMAT_VERSION
-from onnxpass.errors import printable
 from onnxpass.inspection.flops import Flops, estimate_flops
 from onnxpass.inspection.loading import open_model
 from onnxpass.ir.tensors import Tensor
 from onnxpass.ir.types import TensorType, Type
 from onnxpass.model import Model, Source
-from onnxpass.report.page import table_html
-from onnxpass.report.terminal import shortened, table
-from onnxpass.runtime.runner import input_ports
-
-_MOST_ROWS = 8
-_MOST_OPS = 24
+from onnxpass.runtime.runner import declared_inputs
 
 
 @dataclass(frozen=True)
-class PortInfo:
+class InterfaceEntry:
     """An input or output."""
 
     name: str
@@ -62,8 +51,8 @@ class Info:
     model_version: int
     doc_string: str
     metadata: Mapping[str, str]
-    inputs: tuple[PortInfo, ...]
-    outputs: tuple[PortInfo, ...]
+    inputs: tuple[InterfaceEntry, ...]
+    outputs: tuple[InterfaceEntry, ...]
     ops: Mapping[str, int]
     """The count of each op, in bodies and functions too, the most frequent first."""
     functions: tuple[str, ...]
@@ -76,7 +65,9 @@ class Info:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
     def _repr_html_(self) -> str:
-        return table_html(info_sections(self).items())
+        from onnxpass.report.overview import info_html  # Jupyter asks the object itself.
+
+        return info_html(self)
 
 
 def info(
@@ -85,7 +76,16 @@ def info(
     sizes: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Info:
-    """Summarize a model. FLOPs are counted at these `sizes` of dims and `shapes` of inputs."""
+    """Summarize a model without running it or reading its external data.
+
+    Args:
+        source: A path, bytes, a ModelProto or a Model.
+        sizes: The sizes of named dims at which to count FLOPs. A batch is 1 by default.
+        shapes: The shapes of inputs, likewise.
+
+    Raises:
+        UsageError: The model cannot be read, or a size or shape does not fit it.
+    """
     model = open_model(source)
     return Info(
         f"{model.producer_name} {model.producer_version}".strip(),
@@ -95,8 +95,8 @@ def info(
         model.model_version,
         model.doc_string,
         dict(model.metadata),
-        tuple(_port(port.name, port.type, port.has_default) for port in input_ports(model)),
-        tuple(_port(output.name, output.type) for output in model.graph.outputs),
+        tuple(_entry(i.name, i.type, i.has_default) for i in declared_inputs(model)),
+        tuple(_entry(output.name, output.type) for output in model.graph.outputs),
         dict(sorted(model.op_counts().items(), key=lambda item: (-item[1], item[0]))),
         tuple(f"{function.domain}.{function.name}" for function in model.functions.values()),
         _weights(model),
@@ -104,55 +104,17 @@ def info(
     )
 
 
-def render_info(found: Info, *, everything: bool = False) -> RenderableType:
-    """One screen, unless `everything` is asked for."""
-    grid = table("", "")
-    grid.columns[0].style = "bold"
-    for heading, lines in info_sections(found, everything=everything).items():
-        grid.add_row(heading, "\n".join(map(printable, lines)))
-    return Group(grid)
-
-
-def info_sections(found: Info, *, everything: bool = False) -> dict[str, list[str]]:
-    """The lines to show under each heading."""
-    opsets = ", ".join(f"{domain} {version}" for domain, version in found.opsets.items())
-    notes = {"domain": found.domain, "version": found.model_version, "doc": found.doc_string}
-    entries = [*((key, text) for key, text in notes.items() if text), *found.metadata.items()]
-    ops = [f"{op} {count}" for op, count in found.ops.items()]
-    sections = {
-        "producer": [found.producer or "not stated"],
-        "format": [f"IR version {found.ir_version}; opset {opsets}"],
-        "metadata": [f"{k}: {v}" if everything else shortened(f"{k}: {v}") for k, v in entries],
-        "inputs": _port_lines(found.inputs, grouped=not everything),
-        "outputs": _port_lines(found.outputs, grouped=not everything),
-        "nodes": [
-            f"{sum(found.ops.values()):,}: "
-            + ", ".join(ops if everything else _first(ops, _MOST_OPS))
-        ],
-        "functions": list(found.functions),
-        "weights": [
-            f"{dtype}: {w.parameters:,} parameters, {decimal(w.bytes)} in {w.tensors:,} tensors"
-            for dtype, w in found.weights.items()
-        ],
-        "FLOPs": _flops_lines(found.flops),
-    }
-    return {
-        heading: lines if everything else _first(lines, _MOST_ROWS)
-        for heading, lines in sections.items()
-        if lines
-    }
-
-
-def _port(name: str, kind: Type | None, has_default: bool = False) -> PortInfo:
+def _entry(name: str, kind: Type | None, has_default: bool = False) -> InterfaceEntry:
     if not isinstance(kind, TensorType):
-        return PortInfo(name, str(kind or "unknown type"), has_default=has_default)
-    shape = tuple(
-        dim if isinstance(dim, int) else str(dim) if dims.is_named(dim) else None
-        for dim in kind.shape or ()
-    )
-    return PortInfo(
-        name, str(kind), str(kind.dtype), None if kind.shape is None else shape, has_default
-    )
+        return InterfaceEntry(name, str(kind or "unknown type"), has_default=has_default)
+    shape = None if kind.shape is None else tuple(map(_plain_dim, kind.shape))
+    return InterfaceEntry(name, str(kind), str(kind.dtype), shape, has_default)
+
+
+def _plain_dim(dim: dims.Dim) -> int | str | None:
+    if isinstance(dim, int):
+        return dim
+    return str(dim) if dims.is_named(dim) else None
 
 
 def _weights(model: Model) -> dict[str, Weights]:
@@ -176,46 +138,3 @@ def _stored_tensors(model: Model) -> Iterator[Tensor]:
                 yield Tensor(item.values)
             elif isinstance(item, Tensor):
                 yield item
-
-
-def _port_lines(ports: Sequence[PortInfo], *, grouped: bool) -> list[str]:
-    rows = [(port.name, port.type + " (has a default)" * port.has_default) for port in ports]
-    if grouped and len(rows) > _MOST_ROWS:
-        # A decoder has dozens of cache tensors whose names differ only in a number.
-        families: dict[tuple[str, str], list[str]] = {}
-        for name, kind in rows:
-            families.setdefault((re.sub(r"\d+", "*", name), kind), []).append(name)
-        rows = [
-            (f"{pattern} ({len(names)})" if len(names) > 1 else names[0], kind)
-            for (pattern, kind), names in families.items()
-        ]
-    width = min(max((len(name) for name, _ in rows), default=0), 32)
-    return [f"{name:{width}}  {kind}" for name, kind in rows]
-
-
-def _flops_lines(flops: Flops) -> list[str]:
-    if flops.total is None:
-        flags = dict.fromkeys(map(_size_flag, flops.missing))
-        return [f"depend on sizes: pass {' '.join(_first(list(flags), _MOST_ROWS))}"]
-    largest = itertools.islice(flops.by_op.items(), 3)
-    shares = ", ".join(f"{op} {count / flops.total:.0%}" for op, count in largest if count)
-    at = [f"{name}{list(shape)}" for name, shape in flops.shapes.items()]
-    lines = [f"about {_amount(flops.total)}" + (f" ({shares})" if shares else "")]
-    lines += [f"at {', '.join(_first(at, 3))}"] * bool(at)
-    left_out = [f"{op} {count}" for op, count in flops.uncounted.items()]
-    return lines + [f"not counted: {', '.join(_first(left_out, _MOST_ROWS))}"] * bool(left_out)
-
-
-def _size_flag(dim: str) -> str:
-    if unnamed := re.fullmatch(r"(.*)\[\d+\]", dim):
-        return f"--shape {shlex.quote(unnamed[1])}=N,N,..."
-    return f"--size {shlex.quote(dim)}=N"
-
-
-def _amount(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 5)
-    return f"{count / 1000**power:.2f} {' kMGTP'[power]}" if power else str(count)
-
-
-def _first(items: list[str], most: int) -> list[str]:
-    return items if len(items) <= most + 1 else [*items[:most], f"and {len(items) - most} more"]

@@ -20,6 +20,7 @@ from onnxpass.errors import did_you_mean
 
 _SEQUENCES = (tuple, list, collections.abc.Sequence)
 _MAPPINGS = (dict, collections.abc.Mapping)
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,16 @@ def item_type(hint: Any) -> Any:
 def entry_types(hint: Any) -> tuple[Any, ...] | None:
     """The types of a mapping's keys and values, or None if `hint` is no mapping."""
     return typing.get_args(hint) if typing.get_origin(hint) in _MAPPINGS else None
+
+
+def literal(node: ast.expr) -> Any:
+    """The value of a Python or JSON literal. Raises what `ast.literal_eval` does."""
+    return ast.literal_eval(_JsonConstants().visit(node))
+
+
+class _JsonConstants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
 
 
 def convert(value: Any, hint: Any) -> Any:

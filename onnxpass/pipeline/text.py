@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from onnxpass.errors import UsageError
+from onnxpass.pipeline.options import literal
 from onnxpass.pipeline.passes import Pass, Repeat
 from onnxpass.pipeline.registry import Registry, instantiate, registry
 
@@ -14,7 +15,16 @@ MAX_TEXT_LENGTH = 1_000_000
 
 
 def parse_pipeline(text: str, passes: Registry | None = None) -> list[Pass]:
-    """The passes that `text` lists, separated by commas or new lines. `#` starts a comment."""
+    """The passes that pipeline text lists.
+
+    Args:
+        text: Calls such as `optimize(opset=20)`, separated by commas or new lines. `#` starts a
+            comment. The text is parsed, and never evaluated.
+        passes: Where to look the names up. The default has those of all installed packages.
+
+    Raises:
+        UsageError: The text does not parse, or names an unknown pass or option.
+    """
     if len(text) > MAX_TEXT_LENGTH:
         raise UsageError(f"the pipeline is longer than {MAX_TEXT_LENGTH} characters")
     source = "\n".join(line.lstrip() for line in text.split("\n"))
@@ -53,7 +63,8 @@ class _Reader:
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=keywords):
                 pass
             case _:
-                hint = " Names have underscores here, not hyphens." * isinstance(node, ast.BinOp)
+                has_hyphen = isinstance(node, ast.BinOp)
+                hint = " Names have underscores here, not hyphens." if has_hyphen else ""
                 raise UsageError(f"{self._quote(node)} is not a pass.{hint}")
         options: dict[str, Any] = {}
         for keyword in keywords:
@@ -70,7 +81,7 @@ class _Reader:
 
     def _literal(self, node: ast.expr) -> Any:
         try:
-            value = ast.literal_eval(node)
+            value = literal(node)
         except (ValueError, TypeError, RecursionError, OverflowError):
             problem = f"{self._quote(node)} is not a plain value. Text needs quotes."
             raise UsageError(problem) from None

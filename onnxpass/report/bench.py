@@ -19,8 +19,9 @@ _STYLES = {"faster": "green", "slower": "red", "no measurable difference": "yell
 def render_benchmark(benchmark: Benchmark) -> RenderableType:
     """The settings and the models, then the times and verdicts for each set of feeds."""
     runtime = benchmark.runtime
+    versions = ", ".join(f"{name} {version}" for name, version in benchmark.backends.items())
     settings = (
-        f"onnxruntime {benchmark.onnxruntime_version}, {runtime.provider}, "
+        f"{versions}, {runtime.provider}, "
         f"threads: {runtime.threads or 'default'}, level: {runtime.level}, clock: {benchmark.clock}"
     )
     models = table("model", "size", "load", numeric=(1, 2))

@@ -37,9 +37,15 @@ def to_text(
 ) -> str:
     """A model as ONNX text, with inferred types in comments and large weights left out.
 
-    Filters narrow it to the nodes that pass them all: `ops` are op types, `names` are shell
-    patterns for the name of a node or of its result, and `around` keeps what lies at most `depth`
-    nodes before or after a tensor.
+    Args:
+        source: A path, bytes, a ModelProto or a Model.
+        ops: Show only nodes of these op types. Each filter narrows the others.
+        names: Show only nodes whose name, or whose result's, fits one of these shell patterns.
+        around: Show only the nodes near this tensor.
+        depth: How many nodes before and after `around` are near.
+
+    Raises:
+        UsageError: The model cannot be read, or a filter names nothing in it.
     """
     model = open_model(source)
     if not ops and not names and around is None:
@@ -140,9 +146,11 @@ def _graph_text(graph: Graph) -> str:
 def _function_text(function: Function) -> str:
     graph = function.graph
     header = [f"domain: {quoted(function.domain)}", f"opset_import: {_opsets(graph)}"]
-    header += [f"overload: {quoted(function.overload)}"] * bool(function.overload)
+    if function.overload:
+        header.append(f"overload: {quoted(function.overload)}")
     settings = [*map(name_text, function.attributes)]
-    settings += [attributes_text(function.defaults, _graph_text)] * bool(function.defaults)
+    if function.defaults:
+        settings.append(attributes_text(function.defaults, _graph_text))
     title = name_text(function.name) + (f" <{', '.join(settings)}>" if settings else "")
     inputs, outputs = _names(graph.inputs), ", ".join(name_text(o.name) for o in graph.outputs)
     return f"<{', '.join(header)}>\n{title} ({inputs}) => ({outputs})\n{_block(graph)}"

@@ -6,7 +6,8 @@ import argparse
 
 from onnxpass.cli.output import add_json_flag, emit
 from onnxpass.cli.sizes import add_size_flags
-from onnxpass.inspection.overview import info, render_info
+from onnxpass.inspection.overview import info
+from onnxpass.report.overview import render_info
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

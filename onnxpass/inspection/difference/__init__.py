@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, get_args
+from typing import Any
 
-from rich.console import Group, RenderableType
 
 from onnxpass._version import FORMAT_VERSION
 from onnxpass.inspection.difference.alignment import Alignment
-from onnxpass.inspection.difference.structure import Change, Kind, structural_changes
+from onnxpass.inspection.difference.structure import Change, structural_changes
 from onnxpass.inspection.difference.values import ValueComparison, compare_values
 from onnxpass.model import Model, Source, gc_paused, load
-from onnxpass.report.terminal import line, shortened
 from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.feeds import FeedSource, load_feeds
-from onnxpass.runtime.runner import Runtime
-
-_MOST_OF_A_KIND = 4
-_STYLES = {"same": "green", "different": "red", "not compared": "yellow"}
+from onnxpass.runtime.runner import Runtime, declared_inputs
 
 
 @dataclass(frozen=True)
@@ -51,9 +47,22 @@ def diff(
     atol: float | None = None,
     custom_ops: Iterable[str | os.PathLike[str]] = (),
 ) -> Diff:
-    """Compare two models. With `values` they are also run, on `feeds` or on generated inputs."""
-    given, tolerance = load_feeds(feeds), Tolerance(rtol, atol)
+    """Compare two models: interface, metadata, nodes, attributes, weights and values.
+
+    Args:
+        old: A path, bytes, a ModelProto or a Model.
+        new: The model to compare with it.
+        feeds: Inputs to run both on. Without them, inputs are generated.
+        values: Whether to run the models at all.
+        rtol: The error to allow, relative to an output's magnitude.
+        atol: The absolute error to allow.
+        custom_ops: Libraries of custom ops for onnxruntime.
+
+    Raises:
+        UsageError: A model or the feeds cannot be read.
+    """
     a, b = (source if isinstance(source, Model) else load(source) for source in (old, new))
+    given, tolerance = load_feeds(feeds, declared_inputs(a)), Tolerance(rtol, atol)
     with gc_paused():
         alignment = Alignment(a, b)
         changes = tuple(structural_changes(a, b, alignment))
@@ -62,16 +71,7 @@ def diff(
     return Diff(changes, compared)
 
 
-def render_diff(found: Diff, *, everything: bool = False) -> RenderableType:
-    """One screen, unless `everything` is asked for."""
-    lines = []
-    for kind in get_args(Kind):
-        changes = [change for change in found.changes if change.kind == kind]
-        shown = changes if everything else changes[:_MOST_OF_A_KIND]
-        lines += [line(f"{kind}: {c if everything else shortened(str(c), 200)}") for c in shown]
-        if hidden := len(changes) - len(shown):
-            lines.append(line(f"  and {hidden} more; --all lists them"))
-    lines = lines or [line("structure: same", "green")]
-    if values := found.values:
-        lines.append(line(f"values: {values.status}: {values.detail}", _STYLES[values.status]))
-    return Group(*lines)
+def __getattr__(name: str) -> Any:
+    if name != "render_diff":
+        raise AttributeError(name)
+    return getattr(importlib.import_module("onnxpass.report.difference"), name)

@@ -1,7 +1,13 @@
-"""Pairing the nodes of two models: by name, and where names differ by structure."""
+"""Pairing the nodes of two models: by name, and where names differ by structure.
+
+The surest evidence pairs first: an equal history of ops back to the inputs, then equal names, then
+equal weights. Each pair also makes pairs of its neighbours of one op type, so that a Relu between
+two paired Convs is paired although its name and history have changed.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -19,12 +25,17 @@ class Alignment:
 
     def __init__(self, old: Model, new: Model) -> None:
         self.old, self.new = ([n for n in m.walk() if not _is_constant(n)] for m in (old, new))
+        weights = self._weights = {node: _weights(node) for node in (*self.old, *self.new)}
         self.nodes: dict[Node, Node] = {}
         self._taken: set[Node] = set()
         self._unexplored: deque[Node] = deque()
-        inputs = pair_ports([v.name for v in old.graph.inputs], [v.name for v in new.graph.inputs])
+        inputs = pair_names([v.name for v in old.graph.inputs], [v.name for v in new.graph.inputs])
         first, second = ({value.name: value for value in m.graph.inputs} for m in (old, new))
         self.values = {first[a]: second[b] for a, b in inputs.items()}
+        scopes = (scope for m in (old, new) for root in m.roots for scope in root.scopes())
+        inner = (scope for scope in scopes if scope not in (old.graph, new.graph))
+        self.slots = {value: slot for scope in inner for slot, value in enumerate(scope.inputs)}
+        """The places of the inputs of bodies and functions, which go by position."""
         history = self._histories()
         # Exporters number their names, so a name counts only after an identical history.
         self._pair_by(lambda node: (history[node], node.name, node.output.name))
@@ -36,7 +47,7 @@ class Alignment:
         for ends in zip(old.graph.outputs, new.graph.outputs, strict=False):
             self._try(ends[0].value.producer, ends[1].value.producer)
         self._spread()
-        self._pair_by(lambda node: (op_name(node), *_weights(node)) if _weights(node) else None)
+        self._pair_by(lambda node: (op_name(node), weights[node]) if weights[node] else None)
         self._spread()
         self._pair_by(lambda node: node.name)
 
@@ -58,6 +69,7 @@ class Alignment:
         """A number for each node, which only nodes that compute the same from the inputs share."""
         numbers: dict[Hashable, int] = {}
         known: dict[Value | None, Hashable] = {b: a for a, b in self.values.items()}
+        known.update((value, ("input", slot)) for value, slot in self.slots.items())
         found = {}
         for node in (*self.old, *self.new):
             operands = tuple(known.get(v) or _source_key(v) for v in node.inputs)
@@ -103,17 +115,23 @@ class Alignment:
     def _pair_readers(self, a: Value, b: Value) -> None:
         if max(a.user_count, b.user_count) > _MOST_READERS:
             return
+        old, new = ([user for user in v.users if user in self._weights] for v in (a, b))
         for must_weigh_alike in True, False:
-            for x in a.users:
-                others = (y for y in b.users if not must_weigh_alike or _weights(x) == _weights(y))
-                any(self._try(x, y) for y in others)
+            old = [x for x in old if x not in self.nodes]
+            for x, y in itertools.product(old, new):
+                if not must_weigh_alike or self._weights[x] == self._weights[y]:
+                    self._try(x, y)
 
 
-def pair_ports(old: list[str], new: list[str]) -> dict[str, str]:
+def pair_names(old: list[str], new: list[str]) -> dict[str, str]:
     """Inputs or outputs by name, and those left by position if as many are left on each side."""
-    gone, come = [n for n in old if n not in new], [n for n in new if n not in old]
+    kept = set(old) & set(new)
+    gone, come = ([name for name in names if name not in kept] for names in (old, new))
     renamed = dict(zip(gone, come, strict=True)) if len(gone) == len(come) else {}
-    return {name: renamed.get(name, name) for name in old if name in new or name in renamed}
+    return {name: renamed.get(name, name) for name in old if name in kept or name in renamed}
+
+
+pair_ports = pair_names
 
 
 def settings(node: Node) -> dict[str, Hashable]:
@@ -135,10 +153,7 @@ def _exact(value: Any) -> Hashable:
 def _source_key(value: Value | None) -> Hashable:
     if value is None:
         return None
-    if value.constant:
-        return value.constant.digest
-    is_local = value.is_input and value.graph is not value.graph.module.graph
-    return ("input", value.graph.inputs.index(value)) if is_local else value
+    return value.constant.digest if value.constant else value
 
 
 def _weights(node: Node) -> tuple[bytes, ...]:

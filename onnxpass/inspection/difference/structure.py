@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from onnxpass.inspection.difference.alignment import Alignment, pair_ports, settings
+from onnxpass import ops
+from onnxpass.inspection.difference.alignment import Alignment, pair_names, settings
 from onnxpass.inspection.formatting import attribute_text, op_name
 from onnxpass.ir.graph import Node, Value
 from onnxpass.ir.tensors import Tensor
@@ -54,7 +55,7 @@ def _interface(old: Model, new: Model, alignment: Alignment) -> Iterator[Change]
     )
     outputs = ({o.name: str(o.type) for o in m.graph.outputs} for m in (old, new))
     for kind, (a, b) in ("input", inputs), ("output", outputs):
-        pairs = pair_ports(list(a), list(b))
+        pairs = pair_names(list(a), list(b))
         yield from (
             Change("interface", f"{kind} {x!r}", f"renamed to {y!r}")
             for x, y in pairs.items()
@@ -64,10 +65,11 @@ def _interface(old: Model, new: Model, alignment: Alignment) -> Iterator[Change]
         yield from _entries(
             "interface", before, {f"{kind} {name!r}": text for name, text in b.items()}
         )
-        if list(pairs.values()) != (order := [name for name in b if name in pairs.values()]):
+        paired = set(pairs.values())
+        if list(pairs.values()) != (order := [name for name in b if name in paired]):
             yield Change("interface", f"{kind}s", f"now in the order {', '.join(order)}")
     first, second = ({o.name: o.value for o in m.graph.outputs} for m in (old, new))
-    for x, y in pair_ports(list(first), list(second)).items():
+    for x, y in pair_names(list(first), list(second)).items():
         yield from _operand(f"output {y!r}", first[x], second[y], alignment)
 
 
@@ -117,12 +119,13 @@ def _node(a: Node, b: Node, alignment: Alignment) -> Iterator[Change]:
         ):
             yield Change("attribute", str(a), f"{name}: {attribute_text(x)} -> {attribute_text(y)}")
     slots = range(max(a.input_count, b.input_count))
-    orders = [slots, slots[::-1]] if a.is_op("Add", "Mul") else [slots]
+    can_swap = ops.has(a, ops.Trait.COMMUTATIVE) and a.input_count == 2
+    orders, label = [slots, slots[::-1]] if can_swap else [slots], str(a)
     differences = [
         [
             c
             for i, j in enumerate(order)
-            for c in _operand(f"input {i} of {a}", a.input(i), b.input(j), alignment)
+            for c in _operand(f"input {i} of {label}", a.input(i), b.input(j), alignment)
         ]
         for order in orders
     ]
@@ -147,7 +150,7 @@ def _operand(
         if a.constant.digest != b.constant.digest:
             yield Change("weight", f"{a.name!r}, {where}", _tensor_change(a.constant, b.constant))
     elif a and b and a.is_input and b.is_input and a.graph.root is not a.graph.module.graph:
-        if a.graph.inputs.index(a) != b.graph.inputs.index(b):
+        if alignment.slots[a] != alignment.slots.get(b):
             yield Change("node", where, f"was {a.name!r}, is {b.name!r}")
     elif (alignment.values.get(a) if a else None) is not b or (a is None) != (b is None):
         # Where a producer came or went, that is the change.
@@ -167,7 +170,8 @@ def _loose_weights(old: Model, new: Model) -> Iterator[Change]:
         if a is None or b is None:
             yield Change("weight", repr(name), "removed" if b is None else "added")
         elif not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-            yield from [Change("weight", repr(name), "the sparse data differs")] * (a != b)
+            if a != b:
+                yield Change("weight", repr(name), "the sparse data differs")
         elif a.digest != b.digest:
             yield Change("weight", repr(name), _tensor_change(a, b))
 

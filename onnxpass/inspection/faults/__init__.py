@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import onnx
-from rich.console import Group, RenderableType
 
 from onnxpass.errors import FileError, InvalidModelError
 from onnxpass.inspection.faults.fault import EXPORT_AGAIN, Fault
@@ -21,12 +22,9 @@ from onnxpass.io.lower import lower
 from onnxpass.ir.tensors import Tensor
 from onnxpass.ir.types import DType
 from onnxpass.model import Model, Source, gc_paused, lift_model, read_source
-from onnxpass.report.terminal import line
 from onnxpass.runtime.runner import Runtime
 
-__all__ = ["Fault", "check", "render_faults"]
-
-_MOST_OF_A_KIND = 10
+__all__ = ["Fault", "check"]
 
 
 def check(
@@ -52,25 +50,6 @@ def check(
         weights.detach(model)
         faults += _model_faults(model, runtime, is_sound=not faults)
     return sorted(faults, key=lambda fault: fault.severity)
-
-
-def render_faults(faults: list[Fault], *, everything: bool = False) -> RenderableType:
-    """Each fault with its fix, but only the first few of a kind unless `everything` is wanted."""
-    groups: dict[tuple[str, str], list[Fault]] = {}
-    for fault in faults:
-        groups.setdefault((fault.severity, fault.kind), []).append(fault)
-    lines = []
-    for (severity, kind), group in groups.items():
-        shown = group if everything else group[:_MOST_OF_A_KIND]
-        for fault, following in zip(shown, [*shown[1:], None], strict=True):
-            lines.append(line(f"{severity}: {fault}", "red" if severity == "error" else "yellow"))
-            if following is None or following.fix != fault.fix:
-                lines.append(line(f"  fix: {fault.fix}"))
-        if hidden := len(group) - len(shown):
-            lines.append(line(f"  and {hidden} more of the kind {kind}; --all lists them"))
-    errors = sum(fault.severity == "error" for fault in faults)
-    tally = f"errors: {errors}, warnings: {len(faults) - errors}" if faults else "no faults"
-    return Group(*lines, line(tally, "bold" if errors else "green"))
 
 
 def _model_faults(model: Model, runtime: Runtime, *, is_sound: bool) -> list[Fault]:
@@ -114,7 +93,7 @@ class _WeightChecker:
         """One fault for each file, however many tensors lie in it."""
         fix = "Copy or download the model again, with its weights file whole and beside it."
         for (name, error), *others in self._errors.values():
-            more = f" (and {len(others)} more tensors)" * bool(others)
+            more = f" (and {len(others)} more tensors)" if others else ""
             yield Fault("weights", f"tensor {name!r}", f"{error}{more}", fix)
 
     def detach(self, model: Model) -> None:
@@ -128,3 +107,9 @@ class _WeightChecker:
                         value.graph.remove_node(value.producer)
                     else:
                         value.graph.remove_constant(value)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "render_faults":
+        raise AttributeError(name)
+    return getattr(importlib.import_module("onnxpass.report.faults"), name)

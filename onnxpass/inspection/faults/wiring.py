@@ -121,13 +121,16 @@ class _Patcher:
         for number, user in cycles.items():
             edges = nx.find_cycle(graph.subgraph(groups[number]), user)
             names = [_label(nodes[edge[0]]) for edge in edges]
-            path = [*names[:_MOST_NODES_NAMED], *["..."][: len(names) > _MOST_NODES_NAMED]]
+            path = names[:_MOST_NODES_NAMED]
+            if len(path) < len(names):
+                path.append("...")
             problem = f"depends on its own result: {' -> '.join([*path, names[0]])}"
             self._add("cycle", names[0], problem, "Make one of these nodes read another tensor.")
         if early:
             producer, user, name = early[0]
             problem = f"reads {name!r} before {_label(nodes[producer])} computes it"
-            problem += f" (the first of {len(early)} such reads)" * (len(early) > 1)
+            if len(early) > 1:
+                problem += f" (the first of {len(early)} such reads)"
             self._add("order", _label(nodes[user]), problem, f"{_REWRITE} in order.")
 
     def _cut(self, reader: onnx.NodeProto | _Scope, name: str) -> None:
