@@ -88,7 +88,7 @@ class Reader:
         pairs = self.pairs(word)
         if pairs == [(key, text)] or any(self._is_name(name) for name, _ in pairs):
             return pairs
-        if len(pairs) > 1 and not any("=" in _masked(value) for _, value in pairs):
+        if len(pairs) > 1 and all(value and "=" not in _masked(value) for _, value in pairs):
             message = f"{key!r} is set to all of {text!r}. For several pairs, repeat the flag."
             warnings.warn(message, OnnxpassWarning, stacklevel=2)
         return [(key, text)]

@@ -98,7 +98,7 @@ class Tensor:
             self._array = array
         return array
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self) -> Iterator[bytes | memoryview]:
         """The data in ONNX's raw form, piece by piece. Strings have no such form."""
         if self.extent:
             for start in range(0, self.nbytes, _CHUNK_BYTES):

@@ -16,14 +16,14 @@ from onnxpass.ir.tensors import Tensor
 from onnxpass.ir.types import type_from_proto
 from onnxpass.model import Model
 
-Kind = Literal["interface", "metadata", "attribute", "weight", "node", "name"]
+ChangeKind = Literal["interface", "metadata", "attribute", "weight", "node", "name"]
 
 
 @dataclass(frozen=True)
 class Change:
     """One difference."""
 
-    kind: Kind
+    kind: ChangeKind
     where: str
     what: str
 
@@ -95,7 +95,7 @@ def _header(model: Model) -> dict[str, Any]:
     )
 
 
-def _entries(kind: Kind, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Change]:
+def _entries(kind: ChangeKind, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Change]:
     for key in {**old, **new}:
         if key not in new:
             yield Change(kind, key, "removed")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-Kind: TypeAlias = Literal[
+FaultKind: TypeAlias = Literal[
     "dangling_name",
     "duplicate_name",
     "cycle",
@@ -16,6 +16,7 @@ Kind: TypeAlias = Literal[
     "invalid",
     "opset",
     "runtime",
+    "target",
 ]
 
 EXPORT_AGAIN = "Repair it where the model was made, or export it again."
@@ -25,7 +26,7 @@ EXPORT_AGAIN = "Repair it where the model was made, or export it again."
 class Fault:
     """One thing that is wrong with a model."""
 
-    kind: Kind
+    kind: FaultKind
     where: str
     """The node, as in "Add 'sum'", or else the tensor or "the model"."""
     problem: str

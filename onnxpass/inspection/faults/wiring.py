@@ -11,7 +11,7 @@ import networkx as nx
 import onnx
 
 from onnxpass.errors import did_you_mean
-from onnxpass.inspection.faults.fault import EXPORT_AGAIN, Fault, Kind
+from onnxpass.inspection.faults.fault import EXPORT_AGAIN, Fault, FaultKind
 
 # Finding near names costs a pass over all names.
 _MOST_HINTS = 10
@@ -153,7 +153,7 @@ class _Patcher:
     def _duplicate(self, where: str, problem: str) -> None:
         self._add("duplicate_name", where, problem, f"Each needs its own name. {EXPORT_AGAIN}")
 
-    def _add(self, kind: Kind, where: str, problem: str, fix: str) -> None:
+    def _add(self, kind: FaultKind, where: str, problem: str, fix: str) -> None:
         if isinstance(self._root, onnx.FunctionProto):
             where += f" in the function {self._root.name!r}"
         self._faults.append(Fault(kind, where, problem, fix))
