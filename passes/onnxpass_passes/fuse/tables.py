@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxpass import Builder, DType, Node, Value, constants, op, ops, rule, variables
+from onnxpass import Builder, Dim, DType, Node, Value, constants, op, ops, rule, variables
 from onnxpass.ops import Trait
 from onnxpass_passes.common.evaluation import Evaluator
 from onnxpass_passes.common.values import depth
@@ -28,7 +28,7 @@ def comparison_to_gather(b: Builder, ids: Value, classes: Value, table: Value) -
     rows = _with_zero_row(b, table) if ids.dtype in _INDEX_TYPES else None
     if rows is None or (table.shape or ())[0] != numbers.size:
         return None
-    return b.Gather(rows, b.Clip(b.Squeeze(ids, axes=[-1]), -1, numbers.size))
+    return b.Gather(rows, _clamped(b, b.Squeeze(ids, axes=[-1]), -1, numbers.size))
 
 
 @rule(op.MatMul(op.OneHot(ids, ...).named("hot"), table), since_opset=12)
@@ -43,7 +43,7 @@ def one_hot_to_gather(b: Builder, ids: Value, hot: Node, table: Value) -> Value 
     if rows is None:
         return None
     # A negative id counts from the end of the table as it was, without the row of zeros.
-    bounded = b.Clip(ids, -count - 1, count)
+    bounded = _clamped(b, ids, -count - 1, count)
     return b.Gather(rows, b.Where(b.Less(bounded, 0), b.Add(bounded, count), bounded))
 
 
@@ -68,6 +68,10 @@ def fold_into_table(b: Builder, root: Node, table: Value, ids: Value) -> dict[Va
     if folded is None or folded[0].shape != tensor.shape:
         return None
     return {steps[-1].output: b.Gather(b.constant(folded[0], name=table.name), ids)}
+
+
+def _clamped(b: Builder, ids: Value, low: Dim, high: Dim) -> Value:
+    return b.Min(b.Max(ids, low), high)  # OpenCV 4 has no Clip of integers.
 
 
 def _with_zero_row(b: Builder, table: Value) -> Value | None:
