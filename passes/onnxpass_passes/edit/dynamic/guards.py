@@ -6,29 +6,27 @@ and optimizers keep it because the data passes through its result.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 
-from onnxpass import Builder, DType, Value
+from onnxpass import Builder, DType, Model, Value
+from onnxpass_passes.edit.dynamic.selection import NewDim
 
 
-def guard_lengths(
-    axes: Mapping[Value, int], name: str, longest: int, *, equal: bool = False
-) -> None:
+def guard_length(model: Model, length: NewDim, longest: int, *, equal: bool = False) -> None:
     """Stop a run whose inputs are longer than `longest`, or if asked not all equally long."""
-    first = next(iter(axes))
-    b, uses = Builder(first.graph), {value: value.uses for value in axes}
-    length = b.Gather(b.Shape(first), axes[first])
-    passed = _check(b, b.Greater(length, longest), f"{name} is too long: the most is {longest}")
-    if equal and len(axes) > 1:
-        lengths = {value: _hidden_length(b, value, axis, passed) for value, axis in axes.items()}
-        for other in list(axes)[1:]:
-            message = f"{first.name} and {other.name} must have the same length in {name}"
-            differs = b.Not(b.Equal(lengths[first], lengths[other]))
+    b, (first, *others) = Builder(model), length.values(model)
+    uses = {value: value.uses for value, _ in (first, *others)}
+    is_too_long = b.Greater(b.Gather(b.Shape(first[0]), first[1]), longest)
+    passed = _check(b, is_too_long, f"{length.name} is too long: the most is {longest}")
+    if equal and others:
+        sizes = {place: _hidden_length(b, *place, passed) for place in (first, *others)}
+        for other in others:
+            names = f"{first[0].name} and {other[0].name}"
+            differs = b.Not(b.Equal(sizes[first], sizes[other]))
+            message = f"{names} must have the same length in {length.name}"
             passed = b.And(passed, _check(b, differs, message))
-    for value in axes:
-        value.replace_uses(_once(b, value, passed), uses[value])
+    for value, own in uses.items():
+        value.replace_uses(_once(b, value, passed), own)
 
 
 def _check(b: Builder, is_wrong: Value, message: str) -> Value:

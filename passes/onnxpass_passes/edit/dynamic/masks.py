@@ -2,57 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from onnxpass import Builder, DType, Node, Use, Value, dims
-from onnxpass_passes.common.lookup import dependents
-from onnxpass_passes.common.values import REDUCTIONS, RESHAPES, is_elementwise
-
-_MOVES = (*RESHAPES, "Cast", "Expand", "Identity", "Slice", "Transpose")
-_TESTS = ("Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual")
-_MAX_SEARCH = 200
+from onnxpass import Builder, DType, Node, Use, Value, dims, ops
+from onnxpass.ops import Trait
+from onnxpass_passes.common.lookup import outermost
 
 
 def is_mask(value: Value) -> bool:
-    """Whether an input only says which places count."""
-    if value.dtype is DType.BOOL or "mask" in value.name.lower():
-        return True
+    """Whether an input only says which places count, as its use shows. Its name says nothing.
+
+    A mask of integers or bools meets the data of other inputs somewhere. One of floats could be
+    data itself, so nothing but elementwise ops may read it, against a tensor of more elements.
+    """
     if table_rows(value):
         return False
-    own, pending = {value}, [value]
-    gates = False
-    while pending and len(own) < _MAX_SEARCH:
-        source = pending.pop()
-        for node in source.users:
-            if node.is_op("Shape"):
-                continue
-            if not (is_elementwise(node) or node.is_op(*_MOVES, *REDUCTIONS)):
-                return False
-            others = [v for v in node.operands if v not in own and v.dtype.is_float]
-            if is_elementwise(node) and any(_is_gated(other, source, value) for other in others):
-                gates = True
-            elif node.output not in own:
-                own.add(node.output)
-                pending.append(node.output)
-    return gates
+    data = _computed_from(other for other in value.graph.inputs if other is not value)
+    own = _computed_from([value]) - data
+    readers = {node for source in own for node in source.users if not _measures(node)}
+    meetings = [node for node in readers if not data.isdisjoint(node.operands)]
+    if not value.dtype.is_float:
+        return any(v in data and v.dtype.is_float for node in meetings for v in node.operands)
+    plain = Trait.ELEMENTWISE | Trait.MOVING | Trait.REDUCING
+    if not all(ops.has(node, plain) or node.is_op("Attention") for node in readers):
+        return False
+    return any(
+        _is_gated(other, gate)
+        for node in meetings
+        for gate in own.intersection(node.operands)
+        for other in data.intersection(node.operands)
+        if not ops.has(node, Trait.MOVING)
+    )
 
 
-def _is_gated(data: Value, gate: Value, origin: Value) -> bool:
-    inputs = [value for value in origin.graph.inputs if value is not origin]
-    if data.constant or data.shape is None or gate.shape is None or data not in dependents(inputs):
+def _computed_from(inputs: Iterable[Value]) -> set[Value]:
+    """The inputs, and what depends on their elements."""
+    found = {value for value in inputs if value.initializer is None}
+    pending = list(found)
+    while pending:
+        readers = (outermost(node) for node in pending.pop().users if not _measures(node))
+        results = {value for node in readers for value in node.results} - found
+        found |= results
+        pending += results
+    return found
+
+
+def _measures(node: Node) -> bool:
+    return node.is_op("Shape", "Size")
+
+
+def _is_gated(data: Value, gate: Value) -> bool:
+    if not data.dtype.is_float or data.shape is None or gate.shape is None:
         return False
     is_smaller = dims.known_le(dims.product(gate.shape) + 1, dims.product(data.shape))
-    return (
-        is_smaller
-        or not origin.dtype.is_float
-        or dims.product(data.shape[:2]) != dims.product(data.shape)
-    )
+    return is_smaller or dims.product(data.shape[:2]) != dims.product(data.shape)
 
 
 def table_rows(value: Value) -> int | None:
     """The size of the smallest table that an input indexes."""
     lookups = (use.node for _, use in _ends(value) if use.node.is_op("Gather") and use.slot == 1)
-    sizes = ((node.operands[0].shape or (None,))[node.get("axis")] for node in lookups)
+    sizes = (shape[node.get("axis")] for node in lookups if (shape := node.operands[0].shape))
     return min((size for size in sizes if isinstance(size, int)), default=None)
 
 
@@ -70,7 +79,10 @@ def split_data_uses(value: Value, twin: Value) -> None:
     """Have `twin` read wherever `value` is read as data, and not tested."""
     has_table = table_rows(value) is not None
     for chain, (node, slot) in list(_ends(value)):
-        is_test = node.is_op(*_TESTS, "Shape") or any(n.output.dtype is DType.BOOL for n in chain)
+        is_cast_to_bool = value.dtype is not DType.BOOL and any(
+            step.output.dtype is DType.BOOL for step in chain
+        )
+        is_test = ops.has(node, Trait.COMPARING) or node.is_op("IsNaN") or is_cast_to_bool
         if (node.is_op("Gather") and slot == 1) if has_table else not is_test:
             copies = Builder(value.graph).copy(chain, {value: twin})
             node.set_input(slot, copies[chain[-1].output] if chain else twin)
@@ -82,7 +94,12 @@ def _ends(value: Value) -> Iterator[tuple[list[Node], Use]]:
     while pending:
         chain, source = pending.pop()
         for use in source.uses:
-            if use.slot == 0 and use.node.is_op(*_MOVES) and use.node.graph is value.graph:
+            if use.slot == 0 and _only_moves(use.node) and use.node.graph is value.graph:
                 pending.append(([*chain, use.node], use.node.output))
             else:
                 yield chain, use
+
+
+def _only_moves(node: Node) -> bool:
+    is_single = node.output_count == 1 and len(ops.data_slots(node)) == 1
+    return is_single and (ops.has(node, Trait.MOVING) or node.is_op("Cast"))

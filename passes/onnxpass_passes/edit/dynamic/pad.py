@@ -2,37 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnxpass import (
-    Array,
-    Builder,
-    Context,
-    Contract,
-    Dim,
-    DType,
-    Edit,
-    Model,
-    Output,
-    PassError,
-    RunError,
-    TensorType,
-    UsageError,
-    Value,
-    dims,
-)
-from onnxpass_passes.common.lookup import dependents, find_input
+from onnxpass import Array, Builder, Context, Contract, Dim, DType, Edit, Model, Output, PassError, RunError, Runner, TensorType, UsageError, Value, dims
+from onnxpass_passes.common.lookup import dependents, find_input, select, select_with
 from onnxpass_passes.common.opsets import require_opset
 from onnxpass_passes.edit.dynamic.contract import ByFrozenModel
-from onnxpass_passes.edit.dynamic.flow import Flow, Marks
-from onnxpass_passes.edit.dynamic.guards import guard_lengths
-from onnxpass_passes.edit.dynamic.marks import thawed_shape
-from onnxpass_passes.edit.dynamic.padding import LeakTest, Padding, plan_padding
-from onnxpass_passes.edit.dynamic.selection import select_axes
-from onnxpass_passes.edit.dynamic.thaw import declare_dim, settle_shapes
+from onnxpass_passes.edit.dynamic.frozen import FrozenFacts, flatten_graph
+from onnxpass_passes.edit.dynamic.guards import guard_length
+from onnxpass_passes.edit.dynamic.layouts import Layout, Layouts
+from onnxpass_passes.edit.dynamic.padding import LeakTest, Padding, frozen_feeds
+from onnxpass_passes.edit.dynamic.propagation import Propagation
+from onnxpass_passes.edit.dynamic.selection import NewDim, select_axes
 
 _SAMPLES = 4096
 
@@ -48,8 +32,8 @@ class PadDynamic(Edit):
 
     keeps_types = True
 
-    axes: Mapping[int, str]
-    """The axes to open, each with the name of its new dim."""
+    axes: Mapping[int | str, str | Mapping[int, str]]
+    """Each axis with the name of its new dim: {1: "seq"}, or by input, {"x": {1: "seq"}}."""
     fill: Mapping[str, int | float | bool | str] = field(default_factory=dict)
     """What to pad an input with. By default 0, or the id that the model tests the input for."""
     truncate: bool = False
@@ -62,90 +46,105 @@ class PadDynamic(Edit):
     """Go on, with a warning, although an output changes with the padding."""
 
     def apply(self, model: Model, context: Context) -> Contract:
-        select_axes(model, self.axes, self.inputs)
-        require_opset(model, context, 11, "Pad has to take its sizes at run time")
-        chosen = select_axes(model, self.axes, self.inputs)
-        for name in (*self.fill, *self.masks):
-            value = find_input(model, name)
-            if not any(value in axes for axes in chosen.values()):
+        lengths = select_axes(model, self.axes, self.inputs)
+        names = [value.name for value in model.graph.inputs]
+        fill, masks = select_with(self.fill, names, "input"), select(self.masks, names, "input")
+        for name in (*fill, *masks):
+            if not any(name in dict(length.axes) for length in lengths):
                 raise UsageError(f"the input {name!r} is not one of those that are padded")
-            _filler(value, self.fill.get(name))
-        paddings = [self._plan(model, context, name, axes) for name, axes in chosen.items()]
-        for padding in paddings:
-            self._pad(model, padding)
-        return ByFrozenModel(paddings)
-
-    def _plan(
-        self, model: Model, context: Context, name: str, axes: Mapping[Value, int]
-    ) -> Padding:
+            _filler(find_input(model, name), fill.get(name))
+        require_opset(model, context, 11, "Pad has to take its sizes at run time")
         with context.tentatively():
-            settle_shapes(context)
-            flow = Flow(model.graph, axes, name, is_batch=False)
-            outputs = {o.name: _sliceable(o, flow) for o in model.graph.outputs}
-            padding = plan_padding(name, axes, outputs, self.fill, self.masks)
-            try:
-                padding, leaks = LeakTest(model, context, padding).best(self.fill)
-            except RunError as error:
-                leaks = []
-                context.warn(f"the model does not run here, so leaks were not tested for: {error}")
-            causes = {o.name: _cause(o, flow) for o in model.graph.outputs if o.name in leaks}
-        for obstacle in flow.obstacles[:1]:
-            context.warn(f"{obstacle}, so outputs that depend on it may keep their padding")
-        if causes:
-            found = "; ".join(
-                f"output {n!r} changes with the padding{c}" for n, c in causes.items()
+            flatten_graph(model, context, ())
+            propagation = Propagation(model, FrozenFacts(model, context), None, lengths)
+            for obstacle in propagation.follow_all()[:1]:
+                context.warn(f"{obstacle}, so outputs that depend on it may keep their padding")
+            layouts = {o.name: _sliceable(o, propagation) for o in model.graph.outputs}
+            planned = (Padding.plan(model, length, fill, masks) for length in lengths)
+            paddings = [self._tested(model, context, p, propagation, fill) for p in planned]
+        for padding in paddings:
+            fillers = (f"{key} with {padding.fill.get(key, 0)!r}" for key in dict(padding.length.axes))
+            context.note(f"padded to {padding.length.frozen}: {', '.join(fillers)}")
+        self._pad(model, paddings, layouts)
+        frozen = {length.name: length.frozen for length in lengths}
+        shorter = [frozen | {p.length.name: n} for p in paddings for n in p.shorter_sizes]
+        return ByFrozenModel(paddings, layouts, [frozen, *shorter])
+
+    def _tested(
+        self,
+        model: Model,
+        context: Context,
+        padding: Padding,
+        propagation: Propagation,
+        fill: Mapping[str, object],
+    ) -> Padding:
+        """`padding` with the fillers that do not leak. Raises `PassError` if all do."""
+        runtime, outputs = context.runtime.reference, model.graph.outputs
+        layouts = {output.name: propagation.layouts(output.value) for output in outputs}
+        try:
+            feeds = frozen_feeds(Runner(model, runtime), context.feeds[:1], [padding])[0]
+            test = LeakTest(model, padding, layouts, runtime, context.tolerance)
+            padding, leaks = test.best(feeds, fill, propagation.frozen_lengths)
+        except RunError as error:
+            context.warn(f"the model does not run here, so leaks were not tested for: {error}")
+            return padding
+        found = "; ".join(
+            f"output {output.name!r} changes with the padding{_cause(output, propagation)}"
+            for output in outputs
+            if output.name in leaks
+        )
+        if leaks and not self.allow_leaks:
+            drop = "Drop such outputs with prune_outputs. " if len(leaks) < len(outputs) else ""
+            raise PassError(
+                f"cannot pad {padding.length.name!r}: {found}. {drop}If an input is a mask, name it "
+                "with masks and fill. Or accept the leak with allow_leaks."
             )
-            if not self.allow_leaks:
-                raise PassError(
-                    f"cannot pad {name!r}: {found}. Drop such outputs with prune_outputs, name "
-                    "the mask with masks and fill, or accept it with allow_leaks."
-                )
+        if leaks:
             context.warn(found)
-        fillers = ", ".join(f"{key} with {padding.fill.get(key, 0)!r}" for key in padding.axes)
-        context.note(f"padded to {padding.frozen}: {fillers}")
         return padding
 
-    def _pad(self, model: Model, padding: Padding) -> None:
-        b = Builder(model)
-        axes = {find_input(model, name): axis for name, axis in padding.axes.items()}
-        stated = [output.type for output in model.graph.outputs]
-        for value, axis in axes.items():
-            uses = value.uses
-            declare_dim(value, axis, padding.name)
-            value.replace_uses(_padded(b, value, axis, padding), uses)
-        first, axis = next(iter(axes.items()))
-        length = b.Gather(b.Shape(first), [axis])
-        outputs = []
-        for output, kind in zip(model.graph.outputs, stated, strict=True):
-            value, marks = output.value, padding.outputs[output.name]
-            for mark in marks:
-                end = _computed(b, mark.size.dim * mark.inner, padding, length, output.name)
-                value = b.Slice(value, [0], end, [mark.axis])
-            if marks and isinstance(kind, TensorType):
-                shape = output.value.shape or kind.shape or ()
-                sizes = list(thawed_shape(shape, marks))
-                for mark in marks if self.truncate else ():
-                    sizes[mark.axis] = dims.minimum(sizes[mark.axis], shape[mark.axis])
-                output = replace(output, declared=TensorType(kind.dtype, tuple(sizes)).to_proto())
-            outputs.append(replace(output, value=value))
+    def _pad(
+        self, model: Model, paddings: Sequence[Padding], layouts: Mapping[str, Layouts]
+    ) -> None:
+        b, kinds = Builder(model), [output.value.type for output in model.graph.outputs]
+        for padding in paddings:
+            padding.length.declare(model)
+            for value, axis in padding.length.values(model):
+                uses = value.uses
+                value.replace_uses(_padded(b, value, axis, padding), uses)
+        lengths = {padding.length.name: padding.length for padding in paddings}
+        outputs = list(model.graph.outputs)
+        for slot, output in enumerate(outputs):
+            value, sizes = output.value, [layout.frozen for layout in layouts[output.name]]
+            for axis, layout in enumerate(layouts[output.name]):
+                if layout.lengths:
+                    end = _computed(model, layout.dim, lengths[min(layout.lengths)], output.name)
+                    value = b.Slice(value, [0], end, [axis])
+                    sizes[axis] = dims.minimum(layout.dim, sizes[axis]) if self.truncate else layout.dim
+            if value is not output.value and isinstance(kind := kinds[slot], TensorType):
+                declared = TensorType(kind.dtype, tuple(sizes)).to_proto()
+                outputs[slot] = replace(output, value=value, declared=declared)
         model.graph.set_outputs(outputs)
         if not self.truncate:
-            guard_lengths(axes, padding.name, padding.frozen, equal=True)
+            for length in lengths.values():
+                guard_length(model, length, length.frozen, equal=True)
 
 
-def _sliceable(output: Output, flow: Flow) -> Marks:
-    marks, shape = flow.marks.get(output.value, ()), output.value.shape or ()
-    if not all(mark.is_outermost(shape) and isinstance(mark.inner, int) for mark in marks):
+def _sliceable(output: Output, propagation: Propagation) -> Layouts:
+    """The output's layouts. An axis whose frozen size is not known keeps its padding."""
+    layouts = propagation.layouts(output.value)
+    if not all(layout.shrinks_from_the_end and len(layout.lengths) < 2 for layout in layouts):
         raise PassError(
             f"output {output.name!r} interleaves the axis with another, so no Slice fits"
         )
-    return marks
+    return tuple(own if isinstance(own.frozen, int) else Layout.fixed(own.frozen) for own in layouts)
 
 
-def _cause(output: Output, flow: Flow) -> str:
+def _cause(output: Output, propagation: Propagation) -> str:
     """Which node lets the padding in: the last that ends the axis, or else the first to mix it."""
-    mixers = flow.mixers if output.value in flow.marks else reversed(flow.mixers)
-    node = next((node for node in mixers if output.value in dependents([node])), None)
+    mixers = propagation.mixers
+    ordered = mixers if output.value in propagation.dynamic else reversed(mixers)
+    node = next((node for node in ordered if output.value in dependents([node])), None)
     return f", because {node} reads along the axis" if node else ""
 
 
@@ -166,30 +165,32 @@ def _filler(value: Value, fill: object) -> Array:
 
 def _padded(b: Builder, value: Value, axis: int, padding: Padding) -> Value:
     rank, fill = value.rank or 0, _filler(value, padding.fill.get(value.name))
-    length = b.Gather(b.Shape(value), [axis])
+    length, frozen = b.Gather(b.Shape(value), [axis]), padding.length.frozen
     if value.dtype is DType.STRING:  # onnxruntime has no Pad for these.
-        sizes = b.Where(np.arange(rank) == axis, padding.frozen, b.Shape(value))
+        sizes = b.Where(np.arange(rank) == axis, frozen, b.Shape(value))
         return b.Slice(
-            b.Concat(value, b.Expand(fill, sizes), axis=axis), [0], [padding.frozen], [axis]
+            b.Concat(value, b.Expand(fill, sizes), axis=axis), [0], [frozen], [axis]
         )
-    pads = b.Where(np.arange(2 * rank) == rank + axis, b.Sub(padding.frozen, length), 0)
+    pads = b.Where(np.arange(2 * rank) == rank + axis, b.Sub(frozen, length), 0)
     if value.dtype.is_float or value.dtype in (DType.INT32, DType.INT64):
         return b.Pad(value, pads, fill)
     return b.Cast(b.Pad(b.Cast(value, to=DType.INT64), pads, fill.astype(np.int64)), to=value.dtype)
 
 
-def _computed(b: Builder, dim: Dim, padding: Padding, length: Value, output: str) -> Value:
+def _computed(model: Model, dim: Dim, new: NewDim, output: str) -> Value:
     """`dim` at run time. After strides and windows it rises by the same steps in each period."""
-    if dim == dims.symbol(padding.name):
+    b, frozen, (holder, axis) = Builder(model), new.frozen, new.values(model)[0]
+    length = b.Gather(b.Shape(holder), [axis])
+    if dim == new.symbol:
         return length
     sizes = [
-        dims.evaluate(dim, {padding.name: n}) for n in range(min(padding.frozen, _SAMPLES) + 1)
+        dims.evaluate(dim, {new.name: n}) for n in range(min(frozen, _SAMPLES) + 1)
     ]
     if not all(isinstance(size, int) for size in sizes):
         raise PassError(f"cannot tell how long output {output!r} is for a shorter input")
     table = np.array(sizes, np.int64)
-    if padding.frozen <= _SAMPLES:
-        return b.Gather(np.maximum(table, 0), _at_most(b, length, padding.frozen))
+    if frozen <= _SAMPLES:
+        return b.Gather(np.maximum(table, 0), _at_most(b, length, frozen))
     for period in range(1, _SAMPLES // 2):
         rises = table[period:] - table[:-period]
         if (rises == rises[0]).all():

@@ -1,158 +1,170 @@
-"""A frozen model run on shorter inputs, by padding them: what two edits are held to."""
+"""A frozen model run on shorter inputs, by padding them, and whether the padding shows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from onnxpass import Array, Context, Feeds, Model, Outputs, Runner, Value, dims
+from onnxpass import Array, Feeds, Model, Outputs, Runner, Runtime, Tolerance
 from onnxpass_passes.edit.dynamic import masks
-from onnxpass_passes.edit.dynamic.flow import Marks
+from onnxpass_passes.edit.dynamic.layouts import Layouts
+from onnxpass_passes.edit.dynamic.selection import NewDim
 
 
 @dataclass(frozen=True)
 class Padding:
-    """How one frozen length is padded, and where it is in the outputs."""
+    """How inputs are brought to one frozen length."""
 
-    name: str
-    frozen: int
-    axes: Mapping[str, int]
-    """By input."""
-    outputs: Mapping[str, Marks]
+    length: NewDim
     fill: Mapping[str, Any] = field(default_factory=dict)
+    """What an input is padded with, where that is not 0."""
     masks: frozenset[str] = frozenset()
 
+    @staticmethod
+    def plan(
+        model: Model, length: NewDim, fill: Mapping[str, Any], named_masks: Collection[str] = ()
+    ) -> Padding:
+        """With the masks and fillers that the graph suggests, unless the user names them."""
+        inputs = [value for value, _ in length.values(model)]
+        found = [v for v in inputs if (v.name in named_masks if named_masks else masks.is_mask(v))]
+        found = [value for value in found if masks.table_rows(value) is None]
+        tested = {value.name: masks.tested_for(value) for value in inputs if value not in found}
+        fillers = {name: number for name, number in tested.items() if number is not None}
+        return Padding(length, fillers | dict(fill), frozenset(value.name for value in found))
+
     @property
-    def trial_lengths(self) -> list[int]:
+    def shorter_sizes(self) -> list[int]:
         """Lengths to try, the longest first."""
-        lengths = (self.frozen, self.frozen * 3 // 4, self.frozen // 3, 2)
-        return list(dict.fromkeys(n for n in lengths if 0 < n <= self.frozen))
+        frozen = self.length.frozen
+        return list(dict.fromkeys(n for n in (frozen * 3 // 4, frozen // 3, 2) if 0 < n < frozen))
 
-    def length(self, feeds: Feeds) -> int:
-        """The length that these feeds have."""
-        name, axis = next(iter(self.axes.items()))
-        return int(np.shape(feeds[name])[axis])
-
-    def shortened(self, feeds: Feeds, length: int) -> Feeds:
-        """`feeds` cut to `length`. A mask keeps its first place, so that something is left."""
-        cut = {name: _first(feeds[name], axis, length).copy() for name, axis in self.axes.items()}
-        for name in self.masks:
-            filler, first = self.fill.get(name, 0), _first(cut[name], self.axes[name], 1)
-            first[first == filler] = not filler
-        return {**feeds, **cut}
+    def resized(self, feeds: Feeds, size: int) -> Feeds:
+        """`feeds` cut or repeated to `size`. A mask keeps its first place, so that one is left."""
+        result = dict(feeds)
+        for name, axis in self.length.axes:
+            result[name] = np.take(result[name], np.arange(size), axis, mode="wrap")
+            if name in self.masks and size < self.length.frozen:
+                filler, first = self.fill.get(name, 0), _first(result[name], axis, 1)
+                first[first == filler] = not filler
+        return result
 
     def padded(self, feeds: Feeds) -> Feeds:
         """`feeds` at the frozen length."""
-        result = dict(feeds)
-        for name, axis in self.axes.items():
-            array = _first(np.asarray(feeds[name]), axis, self.frozen)
-            widths = [
-                (0, (self.frozen - array.shape[axis]) * (a == axis)) for a in range(array.ndim)
-            ]
+        result, frozen = dict(feeds), self.length.frozen
+        for name, axis in self.length.axes:
+            array = _first(np.asarray(result[name]), axis, frozen)
+            widths = [(0, 0)] * array.ndim
+            widths[axis] = (0, frozen - array.shape[axis])
             blank = "" if array.dtype.kind in "OU" else 0
             result[name] = np.pad(array, widths, constant_values=self.fill.get(name, blank))
         return result
 
-    def cropped(self, outputs: Outputs, length: int) -> Outputs:
-        """The part of the frozen model's outputs that belongs to inputs of this length."""
-        result = dict(outputs)
-        for name, marks in self.outputs.items():
-            for mark in marks:
-                size = dims.evaluate(mark.size.dim, {self.name: length})
-                if isinstance(size, int):
-                    count = max(size, 0) * result[name].shape[mark.axis] // mark.size.frozen
-                    result[name] = _first(result[name], mark.axis, count)
-        return result
+
+def cropped(outputs: Outputs, layouts: Mapping[str, Layouts], sizes: Mapping[str, int]) -> Outputs:
+    """The part of the frozen model's outputs that belongs to inputs with these lengths."""
+    result = dict(outputs)
+    for name, array in outputs.items():
+        for axis, layout in enumerate(layouts.get(name, ())):
+            if layout.lengths and (places := layout.places(sizes, array.shape[axis])) is not None:
+                result[name] = np.take(result[name], places, axis)
+    return result
 
 
-def plan_padding(
-    name: str,
-    axes: Mapping[Value, int],
-    outputs: Mapping[str, Marks],
-    fill: Mapping[str, Any],
-    named_masks: tuple[str, ...],
-) -> Padding:
-    """The padding of these inputs, with the masks and fillers that the graph suggests."""
-    first, axis = next(iter(axes.items()))
-    frozen = (first.shape or ())[axis]
-    assert isinstance(frozen, int)
-    found = [v for v in axes if (v.name in named_masks if named_masks else masks.is_mask(v))]
-    found = [value for value in found if masks.table_rows(value) is None]
-    tested = {v.name: masks.tested_for(v) for v in axes if v not in found}
-    fillers = {key: number for key, number in tested.items() if number is not None} | dict(fill)
-    by_name = {value.name: own for value, own in axes.items()}
-    return Padding(name, frozen, by_name, outputs, fillers, frozenset(v.name for v in found))
+def frozen_feeds(runner: Runner, given: Iterable[Feeds], paddings: Sequence[Padding]) -> list[Feeds]:
+    """Feeds for the frozen model: the user's, padded if they are short, or generated ones."""
+    found = []
+    axes = [place for padding in paddings for place in padding.length.axes]
+    for feeds in given:
+        if all(np.ndim(feeds.get(name, 0)) > axis for name, axis in axes):
+            for padding in paddings:
+                feeds = padding.padded(feeds)
+            found.append(feeds)
+    return runner.usable_feeds(found)
 
 
 class LeakTest:
-    """Finds the outputs that depend on what the padding holds. Raises `RunError`."""
+    """Finds the outputs that change with what the padding holds. Its methods raise `RunError`.
 
-    def __init__(self, model: Model, context: Context, padding: Padding) -> None:
-        self._tolerance, self._padding = context.tolerance, padding
-        self._feeds = frozen_feeds(Runner(model, context.runtime), context.feeds, [padding])[0]
-        self._rows: dict[str, int | None] = {}
+    Only the data gets other padding. Where an input defines the mask, as ids do that are compared
+    with 0, the model is run with a twin of it: the tests read the one, and all else the other.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        padding: Padding,
+        layouts: Mapping[str, Layouts],
+        runtime: Runtime,
+        tolerance: Tolerance,
+    ) -> None:
+        self._padding, self._layouts, self._tolerance = padding, layouts, tolerance
+        self._table_rows: dict[str, int | None] = {}
         probe = model.copy()
-        for value in probe.graph.inputs:
-            if value.name in padding.axes.keys() - padding.masks:
-                self._rows[value.name] = masks.table_rows(value)
+        for value in dict(padding.length.values(probe)):
+            if value.name not in padding.masks:
+                self._table_rows[value.name] = masks.table_rows(value)
                 masks.split_data_uses(value, probe.graph.add_input(_twin(value.name), value.type))
-        self._runner = Runner(probe, context.runtime)
+        self._runner = Runner(probe, runtime)
 
-    def best(self, given: Mapping[str, Any]) -> tuple[Padding, list[str]]:
-        """The padding whose masks' fillers leak least, and the outputs that leak with it."""
-        best = self._padding, self._leaks(self._padding)
-        for padding in self._alternatives(given) if best[1] else ():
-            if not self._leaks(padding):
+    def best(
+        self, feeds: Feeds, given: Collection[str], frozen: Mapping[str, int]
+    ) -> tuple[Padding, list[str]]:
+        """The padding whose masks' fillers leak least, and the outputs that leak with it.
+
+        The masks in `given` keep their fillers. `frozen` has the sizes of all lengths.
+        """
+        name = self._padding.length.name
+        sizes = [{**frozen, name: size} for size in self._padding.shorter_sizes[:2]]
+        leaks = self.leaks(feeds, sizes)
+        for padding in self._alternatives(feeds, given) if leaks else ():
+            if not self.leaks(feeds, sizes, padding):
                 return padding, []
-        return best
+        return self._padding, leaks
 
-    def _alternatives(self, given: Mapping[str, Any]) -> Iterator[Padding]:
-        """A mask may be true at the padding, or be added to the scores."""
-        for name in sorted(self._padding.masks - given.keys()):
-            dtype = np.asarray(self._feeds[name]).dtype
-            for filler in (1, *([float(np.finfo(dtype).min)] if dtype.kind == "f" else [])):
-                yield replace(self._padding, fill={**self._padding.fill, name: filler})
-
-    def _leaks(self, padding: Padding) -> list[str]:
+    def leaks(
+        self, feeds: Feeds, trials: Iterable[Mapping[str, int]], padding: Padding | None = None
+    ) -> list[str]:
+        """The outputs that leak when the frozen `feeds` are cut to the sizes of some trial."""
+        padding = padding or self._padding
         leaks: dict[str, None] = {}
-        for length in padding.trial_lengths[1:3] or [1]:
-            feeds = padding.padded(padding.shortened(self._feeds, length))
-            plain = {_twin(name): feeds[name] for name in self._rows}
-            noisy = {_twin(name): self._noisy(name, feeds[name], length) for name in self._rows}
+        for sizes in trials:
+            size = sizes[padding.length.name]
+            padded = padding.padded(padding.resized(feeds, size))
+            plain = {_twin(name): padded[name] for name in self._table_rows}
+            noisy = {_twin(name): self._noisy(name, padded[name], size) for name in self._table_rows}
             a, b = (
-                padding.cropped(self._runner.run({**feeds, **x}), length) for x in (plain, noisy)
+                cropped(self._runner.run({**padded, **data}), self._layouts, sizes)
+                for data in (plain, noisy)
             )
             leaks.update((n, None) for n in a if self._tolerance.compare(a[n], b[n]).problem)
         return list(leaks)
 
-    def _noisy(self, name: str, array: Array, length: int) -> Array:
+    def _alternatives(self, feeds: Feeds, given: Collection[str]) -> Iterator[Padding]:
+        """A mask may be true at the padding, or be added to the scores."""
+        for name in sorted(self._padding.masks - set(given)):
+            dtype = np.asarray(feeds[name]).dtype
+            for filler in (1, *([float(np.finfo(dtype).min)] if dtype.kind == "f" else [])):
+                yield replace(self._padding, fill={**self._padding.fill, name: filler})
+
+    def _noisy(self, name: str, array: Array, size: int) -> Array:
         result, rng = array.copy(), np.random.default_rng(0)
-        tail = np.moveaxis(result, self._padding.axes[name], 0)[length:]
-        if array.dtype.kind in "OU":
-            tail[...] = "x"
-        elif rows := self._rows[name]:
-            tail[...] = (tail + rng.integers(1, max(rows, 2), tail.shape)) % rows
-        else:
-            # Both signs and a wide range, so that a maximum or a minimum sees it too.
-            scale = 4 * max(float(np.abs(array[np.isfinite(array)]).max(initial=0)), 1)
-            noise = rng.uniform(-scale, scale, tail.shape)
-            tail[...] = noise if array.dtype.kind == "f" else np.abs(noise) % 100 + 1
+        for axis in (axis for own, axis in self._padding.length.axes if own == name):
+            tail = np.moveaxis(result, axis, 0)[size:]
+            if array.dtype.kind in "OU":
+                tail[...] = "x"
+            elif array.dtype.kind == "b":
+                tail[...] = ~tail
+            elif rows := self._table_rows[name]:
+                tail[...] = (tail + rng.integers(1, max(rows, 2), tail.shape)) % rows
+            else:
+                # Both signs and a wide range, so that a maximum or a minimum sees it too.
+                scale = 4 * max(float(np.abs(array[np.isfinite(array)]).max(initial=0)), 1)
+                noise = rng.uniform(-scale, scale, tail.shape)
+                tail[...] = noise if array.dtype.kind == "f" else np.abs(noise) % 100 + 1
         return result
-
-
-def frozen_feeds(runner: Runner, given: list[Feeds], paddings: list[Padding]) -> list[Feeds]:
-    """Feeds for the frozen model: the user's, padded if they are short, or generated ones."""
-    for padding in paddings:
-        fitting = (
-            feeds
-            for feeds in given
-            if all(np.ndim(feeds.get(name, 0)) > axis for name, axis in padding.axes.items())
-        )
-        given = [padding.padded(feeds) for feeds in fitting]
-    return runner.usable_feeds(given)
 
 
 def _twin(name: str) -> str:

@@ -1,41 +1,66 @@
-"""A dynamic batch for any model: running it once for each row."""
+"""A dynamic batch for a model whose rows cannot be proven apart: running it once for each row."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
 
-from onnxpass import Builder, Model, PassError, Value, remove_if_unused
-from onnxpass_passes.edit.dynamic.flow import Flow
-from onnxpass_passes.edit.dynamic.thaw import declare_dim
+from onnxpass import Builder, Model, Node, Output, TensorType, Value, dims, ops, remove_if_unused
+from onnxpass.ops import Trait
+from onnxpass_passes.edit.dynamic.frozen import FrozenFacts
+from onnxpass_passes.edit.dynamic.layouts import NotFollowedError
+from onnxpass_passes.edit.dynamic.propagation import Propagation
+from onnxpass_passes.edit.dynamic.selection import NewDim, declared_dims
 
 
-def scan_rows(model: Model, axes: Mapping[Value, int], name: str) -> dict[str, int | None]:
-    """Wrap a model of batch 1 in a Scan, and say where each output has its rows."""
-    graph, b = model.graph, Builder(model)
-    marks, nodes = Flow(graph, axes, name, is_batch=True).marks, graph.nodes
-    places: dict[str, int | None] = {}
-    for output in graph.outputs:
-        shape = output.value.shape or getattr(output.type, "shape", None)
+def plan_rows(model: Model, frozen: FrozenFacts, batch: NewDim) -> dict[str, int | None]:
+    """For each output, the unit axis to stack its rows on, or None for a new first axis.
+
+    Raises:
+        NotFollowedError: If the rows of some output cannot be stacked.
+    """
+    if len({name for name, _ in batch.axes}) < len(batch.axes):
+        raise NotFollowedError(batch.values(model)[0][0], "pairs each row with the others")
+    propagation = Propagation(model, frozen, batch, ())
+    propagation.follow_all()
+    sized_by_data = _sized_by_data(model, frozen, batch)
+    places = {}
+    for output in model.graph.outputs:
+        shape = frozen.shapes[output.value]
+        if shape is None and isinstance(output.type, TensorType):
+            shape = output.type.shape
         if shape is None:
-            raise PassError(f"output {output.name!r} is no tensor of known rank, so it has no rows")
-        guesses = [mark.axis for mark in marks.get(output.value, ())] + [*axes.values(), 0]
-        places[output.name] = next((a for a in guesses if shape[a : a + 1] == (1,)), None)
-    body, rows = b.body("row"), {}
+            raise NotFollowedError(output.value, "is no tensor of known rank, so it has no rows")
+        if output.value in sized_by_data and not _states_its_size(model, output, sized_by_data):
+            raise NotFollowedError(
+                sized_by_data[output.value],
+                f"gives each row of output {output.name!r} a size of its own, so that the rows "
+                "cannot be stacked",
+                "Cut the model before that node, and select in each row afterwards; add_nms does "
+                "that for a detector.",
+            )
+        layouts = propagation.layouts(output.value)
+        followed = [axis for axis, layout in enumerate(layouts) if layout.has_batch]
+        candidates = [*followed, *(axis for _, axis in batch.axes), 0]
+        places[output.name] = next((a for a in candidates if shape[a : a + 1] == (1,)), None)
+    return places
+
+
+def scan_rows(model: Model, batch: NewDim, places: Mapping[str, int | None]) -> None:
+    """Wrap a model of batch 1 in a Scan, which stacks the rows of each output at its place."""
+    graph, b, axes = model.graph, Builder(model), dict(batch.values(model))
+    body, rows, nodes, old = b.body("row"), {}, graph.nodes, graph.outputs
     for value, axis in axes.items():
-        row_shape = [size for a, size in enumerate(value.shape or ()) if a != axis]
-        rows[value] = body.Unsqueeze(
-            body.input(f"{value.name}_row", value.dtype, row_shape), axes=[axis]
-        )
+        assert value.shape is not None
+        shape = [*value.shape[:axis], *value.shape[axis + 1 :]]
+        row = body.input(f"{value.name}_row", value.dtype, shape)
+        rows[value] = body.Unsqueeze(row, axes=[axis])
     copies = body.copy(nodes, rows)
-    for output in graph.outputs:
+    for output in old:
         result, place = copies.get(output.value, output.value), places[output.name]
-        body.output(
-            body.Identity(result) if place is None else body.Squeeze(result, axes=[place]),
-            f"{output.name}_row",
-        )
-    for value, axis in axes.items():
-        declare_dim(value, axis, name)
+        row = body.Identity(result) if place is None else body.Squeeze(result, axes=[place])
+        body.output(row, f"{output.name}_row")
+    batch.declare(model)
     scan = b.node(
         "Scan",
         *axes,
@@ -45,8 +70,50 @@ def scan_rows(model: Model, axes: Mapping[Value, int], name: str) -> dict[str, i
         scan_output_axes=[place or 0 for place in places.values()],
         outputs=len(places),
     )
-    old = graph.outputs
     pairs = zip(old, scan.results, strict=True)
     graph.set_outputs([replace(output, value=value) for output, value in pairs])
     remove_if_unused(output.value for output in old)
-    return places
+
+
+def _sized_by_data(model: Model, frozen: FrozenFacts, batch: NewDim) -> dict[Value, Node]:
+    """The tensors whose shape may differ from row to row, each with the node that causes that."""
+    varying = {value for value, _ in batch.values(model)}
+    found: dict[Value, Node] = {}
+    for node in frozen.nodes:
+        cause = next((found[value] for value in node.dependencies if value in found), None)
+        is_varying = ops.has(node, Trait.RANDOM) or not varying.isdisjoint(node.dependencies)
+        if not is_varying or (node.is_op("Shape", "Size") and not cause):
+            continue
+        varying.update(node.results)
+        rule = frozen.rules[node]
+        # An operand that no axis passes through is a setting, such as the limit of a Range.
+        data = {slot for axis in rule for slot in axis.operands} if rule else set()
+        is_set_by_data = any(v in varying for s, v in enumerate(node.inputs) if s not in data)
+        if cause is None and (rule is None or is_set_by_data or ops.has(node, Trait.DATA_DEPENDENT)):
+            cause = node
+        for value in node.results:
+            if cause and not _follows_from_shapes(frozen, node, value, found):
+                found[value] = cause
+    return found
+
+
+def _follows_from_shapes(
+    frozen: FrozenFacts, node: Node, value: Value, unsure: Mapping[Value, Node]
+) -> bool:
+    """Whether each size of `value` is made of named dims, or of sizes that all rows share."""
+    shapes = (frozen.shapes.get(v) for v in node.dependencies if v not in unsure)
+    shared = {leaf for shape in shapes if shape for dim in shape for leaf in dims.leaves(dim)}
+    shape = frozen.shapes[value]
+    leaves = (leaf for dim in shape or () for leaf in dims.leaves(dim))
+    return shape is not None and all(dims.is_named(leaf) or leaf in shared for leaf in leaves)
+
+
+def _states_its_size(model: Model, output: Output, causes: Mapping[Value, Node]) -> bool:
+    """Where only an op that is not understood leaves the size open, the model's word is taken."""
+    cause = causes[output.value]
+    inner = (inner for body in cause.bodies for inner in body.walk())
+    if any(ops.has(node, Trait.DATA_DEPENDENT) for node in (cause, *inner)):
+        return False
+    names = {dim for value in model.graph.inputs for dim in declared_dims(value.declared) if dim}
+    stated = declared_dims(output.declared)
+    return bool(stated) and all(isinstance(dim, int) or dim in names for dim in stated)

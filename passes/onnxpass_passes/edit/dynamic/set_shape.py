@@ -2,37 +2,26 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
-from onnxpass import (
-    Context,
-    Contract,
-    Edit,
-    Model,
-    PassError,
-    RunError,
-    Runner,
-    TensorType,
-    UsageError,
-    Value,
-    dims,
-)
+from onnxpass import Context, Contract, Edit, Model, PassError, RunError, Runner, TensorType, UsageError, dims
 from onnxpass_passes.cleanup import FoldConstants
 from onnxpass_passes.common.contracts import OnlyRuns, OnNewInputs
-from onnxpass_passes.common.lookup import find_input
+from onnxpass_passes.common.lookup import find_input, select_renamed, select_with
 from onnxpass_passes.common.opsets import require_opset
-from onnxpass_passes.edit.dynamic.contract import BATCH_SIZES, ByFrozenModel
-from onnxpass_passes.edit.dynamic.guards import guard_lengths
-from onnxpass_passes.edit.dynamic.marks import NotFollowedError
-from onnxpass_passes.edit.dynamic.padding import LeakTest, Padding
-from onnxpass_passes.edit.dynamic.thaw import declare_dim, settle_shapes
-from onnxpass_passes.edit.dynamic.unfreeze import open_sizes
+from onnxpass_passes.edit.dynamic.contract import BATCH_SIZES, ByFrozenModel, Rows
+from onnxpass_passes.edit.dynamic.layouts import NotFollowedError
+from onnxpass_passes.edit.dynamic.lengths import limit_length, note_guesses, trial_sizes
+from onnxpass_passes.edit.dynamic.limits import ValidSizes
+from onnxpass_passes.edit.dynamic.padding import Padding
+from onnxpass_passes.edit.dynamic.rewriting import Rewritten, find_batch, make_dynamic
+from onnxpass_passes.edit.dynamic.selection import NewDim, declare_dim, declared_dims, with_dim
 from onnxpass_passes.edit.faults import readers_checked
 
-_Size = int | str | None
-_Changes = dict[tuple[str, int], _Size]
+_Changes: TypeAlias = dict[tuple[str, int], int | str]
 """The new size of each axis of each input that gets one."""
 
 
@@ -48,110 +37,199 @@ class SetShape(Edit):
     """The new shape of each input. A dim is a number, a name, or None to leave it."""
 
     def apply(self, model: Model, context: Context) -> Contract:
-        changes = self._changes(model)
-        groups = _frozen_groups(model, changes)
-        could_run = _run_fault(model, context) is None
-        contract: Contract = OnNewInputs()
-        advice, position = "Choose a size that the model can take.", model.journal.position
-        try:
-            contract = _reopen(model, context, groups, changes) if groups else contract
-        except NotFollowedError as error:
-            if not all(isinstance(size, int) for size in changes.values()):
-                raise PassError(f"cannot change the shapes: {error}. Try pad_dynamic.") from None
-            # The nodes may take the new size as they are, which the checks below will tell.
-            model.journal.rollback(position)
-            contract, advice = OnlyRuns(), f"It could not be adapted, because {error}."
-            context.warn(f"{error}, so no constant was adapted to the new shapes")
-        inputs = [find_input(model, name) for name, _ in changes]
-        with readers_checked(model, inputs, advice):
-            for (name, axis), size in changes.items():
-                declare_dim(find_input(model, name), axis, size)
-        if groups:
-            context.run(FoldConstants())
-        model.refresh_annotations()
-        with context.tentatively():
-            model.graph.set_outputs([replace(o, declared=None) for o in model.graph.outputs])
-            fault = could_run and _run_fault(model, context)
-        if fault:
-            raise PassError(f"the model would not run with these shapes: {fault}. {advice}")
-        return contract
-
-    def _changes(self, model: Model) -> _Changes:
         if not self.shapes:
             raise UsageError('set_shape needs shapes, as in {"input_ids": [1, 256]}')
+        shapes = select_with(self.shapes, (value.name for value in model.graph.inputs), "input")
         changes: _Changes = {}
-        named: dict[dims.Dim, _Size] = {}
-        for name, shape in self.shapes.items():
-            value = find_input(model, name)
-            if not isinstance(value.type, TensorType) or value.rank not in (None, len(shape)):
-                raise PassError(f"the input {name!r} is {value.type}, and set_shape keeps the rank")
-            if any(isinstance(size, int) and not -1 <= size <= dims.MAX_SIZE for size in shape):
-                raise UsageError(f"{list(shape)} is not a shape")
-            if value.rank is None:
-                value.declare(TensorType.of(value.dtype, [None] * len(shape)))
-            for axis, (old, size) in enumerate(zip(value.shape or (), shape, strict=True)):
-                if size is None or size == (old if isinstance(old, int) else str(old)):
-                    continue
-                changes[name, axis] = f"{name}_dim{axis}" if size == -1 else size
-                if not isinstance(old, int) and named.setdefault(old, size) != size:
-                    raise PassError(f"the dim {old} cannot be both {named[old]} and {size}")
-        for value in model.graph.inputs:
-            for axis, old in enumerate(value.shape or ()):
-                if old in named and named[old] != -1:
-                    changes.setdefault((value.name, axis), named[old])
-        return changes
+        for name, shape in shapes.items():
+            changes |= _changes_of(model, name, shape)
+        return _change_inputs(model, context, _with_shared_dims(model, changes))
 
 
-def _frozen_groups(model: Model, changes: _Changes) -> dict[str, dict[str, int]]:
-    """The fixed sizes that change, each with a name and the axis of each input that has it."""
-    groups: dict[str, dict[str, int]] = defaultdict(dict)
+@dataclass(frozen=True)
+class SetDims(Edit):
+    """Fix or rename dynamic dims by their names, in every input and output that has them."""
+
+    dims: Mapping[str, int | str]
+    """For the name of each dim, its size or its new name, as in {"batch": 1}."""
+
+    def apply(self, model: Model, context: Context) -> Contract:
+        if not self.dims:
+            raise UsageError('set_dims needs dims, as in {"batch": 1}')
+        graph = model.graph
+        stated = {value.name: declared_dims(value.declared) for value in graph.inputs}
+        shapes = [*stated.values(), *(declared_dims(output.declared) for output in graph.outputs)]
+        names = [dim for shape in shapes for dim in shape if isinstance(dim, str)]
+        wanted = select_with(self.dims, names, "dim")
+        texts = select_renamed({key: str(size) for key, size in self.dims.items()}, names, "dim")
+        wanted |= {name: texts[name] for name, size in wanted.items() if isinstance(size, str)}
+        for name, size in wanted.items():
+            if size == "" or (isinstance(size, int) and not 0 <= size <= dims.MAX_SIZE):
+                raise UsageError(f"the dim {name!r} cannot be {size!r}")
+            is_derived = not any(name in shape for shape in stated.values())
+            if is_derived and isinstance(size, int) and name in self.dims:
+                raise PassError(
+                    f"only outputs have the dim {name!r}, so its size follows from the inputs"
+                )
+        changes = {
+            (name, axis): wanted[dim]
+            for name, shape in stated.items()
+            for axis, dim in enumerate(shape)
+            if isinstance(dim, str) and dim in wanted
+        }
+        contract = _change_inputs(model, context, changes)
+        _restate_outputs(model, wanted)
+        return contract
+
+
+def _restate_outputs(model: Model, wanted: Mapping[str, int | str]) -> None:
+    """Where inference proves nothing of an output, its dim would else keep the old name."""
+    outputs = list(model.graph.outputs)
+    for slot, output in enumerate(outputs):
+        stated, declared = declared_dims(output.declared), output.declared
+        shape = output.value.shape if output.value.rank == len(stated) else None
+        for axis, dim in enumerate(stated):
+            size = wanted.get(dim) if isinstance(dim, str) else None
+            if shape and isinstance(proven := shape[axis], int):
+                declared = with_dim(declared, axis, proven)
+            elif size is not None:
+                declared = with_dim(declared, axis, size if isinstance(size, str) else None)
+        outputs[slot] = replace(output, declared=declared)
+    model.graph.set_outputs(outputs)
+
+
+def _changes_of(model: Model, name: str, shape: Sequence[int | str | None]) -> _Changes:
+    value = find_input(model, name)
+    if not isinstance(value.type, TensorType) or value.rank not in (None, len(shape)):
+        raise PassError(f"the input {name!r} is {value.type}, and set_shape keeps the rank")
+    if any(isinstance(size, int) and not -1 <= size <= dims.MAX_SIZE for size in shape):
+        raise UsageError(f"{list(shape)} is not a shape")
+    if value.rank is None:
+        value.declare(TensorType.of(value.dtype, [None] * len(shape)))
+    return {
+        (name, axis): f"{name}_dim{axis}" if size in (-1, "", "?") else size
+        for axis, (old, size) in enumerate(zip(declared_dims(value.declared), shape, strict=True))
+        if size is not None and size != old
+    }
+
+
+def _with_shared_dims(model: Model, changes: _Changes) -> _Changes:
+    """`changes`, and the same for the other axes that have the name of a changed one."""
+    places: dict[str, list[tuple[str, int]]] = defaultdict(list)
+    for value in model.graph.inputs:
+        for axis, dim in enumerate(declared_dims(value.declared)):
+            if isinstance(dim, str):
+                places[dim].append((value.name, axis))
+    result = dict(changes)
+    for dim, group in places.items():
+        given = (changes[p] for p in group if p in changes and changes[p] != f"{p[0]}_dim{p[1]}")
+        sizes = list(dict.fromkeys(given))
+        # Exporters put one name on axes of one input that differ, as in [1, dynamic, dynamic].
+        is_ambiguous = len({name for name, _ in group}) < len(group)
+        if len(sizes) > 1 and not is_ambiguous:
+            raise PassError(f"the dim {dim} cannot be both {sizes[0]} and {sizes[1]}")
+        if len(sizes) == 1 and not is_ambiguous:
+            result = dict.fromkeys(group, sizes[0]) | result
+    return result
+
+
+def _change_inputs(model: Model, context: Context, changes: _Changes) -> Contract:
+    targets = _frozen_dims(model, changes)
+    could_run = _run_fault(model, context) is None
+    contract: Contract = OnNewInputs()
+    advice, checkpoint = "Choose a size that the model can take.", model.checkpoint()
+    if targets:
+        try:
+            contract = _change_frozen(model, context, targets)
+        except NotFollowedError as error:
+            if any(isinstance(size, str) for size in targets.values()):
+                raise PassError(f"cannot change the shapes: {error}. {error.advice}".strip()) from None
+            # The nodes may take the new size as they are, which the checks below will tell.
+            checkpoint.rollback()
+            contract, advice = OnlyRuns(), f"It could not be adapted, because {error}."
+            context.warn(f"{error}, so no constant was adapted to the new shapes")
+        if len(changes) > sum(len(new.axes) for new in targets) or 0 in targets.values():
+            contract = OnlyRuns()
+    with readers_checked(model, [find_input(model, name) for name, _ in changes], advice):
+        for (name, axis), size in changes.items():
+            declare_dim(find_input(model, name), axis, size)
+    if targets:
+        context.run(FoldConstants())
+    model.refresh_annotations()
+    with context.tentatively():
+        model.graph.set_outputs([replace(o, declared=None) for o in model.graph.outputs])
+        fault = could_run and _run_fault(model, context)
+    if fault:
+        raise PassError(f"the model would not run with these shapes: {fault}. {advice}")
+    return contract
+
+
+def _frozen_dims(model: Model, changes: _Changes) -> dict[NewDim, int | str]:
+    """The fixed sizes that change, each with its new size.
+
+    Axes of several inputs are one dim if they change alike. Those of one input are, if named alike.
+    """
+    groups: dict[tuple[int, int | str, int], list[tuple[str, int]]] = defaultdict(list)
+    seen: Counter[object] = Counter()
     for (name, axis), size in changes.items():
-        old = (find_input(model, name).shape or ())[axis]
-        if isinstance(old, int) and old:
-            label = size if isinstance(size, str) else f"axis {axis} ({old} to {size})"
-            groups[label][name] = axis
-    return groups
+        old = declared_dims(find_input(model, name).declared)[axis]
+        if isinstance(old, int) and old > 0:
+            groups[old, size, 0 if isinstance(size, str) else seen[name, old, size]].append((name, axis))
+            seen[name, old, size] += 1
+    found: dict[NewDim, int | str] = {}
+    for (old, size, _), axes in groups.items():
+        label = size if isinstance(size, str) else f"axis {axes[0][1]} of {axes[0][0]}"
+        if any(new.name == label for new in found):
+            raise PassError(f"the axes that are to be {label!r} differ in size now")
+        found[NewDim(label, old, tuple(axes))] = size
+    return found
 
 
-def _reopen(
-    model: Model, context: Context, groups: dict[str, dict[str, int]], changes: _Changes
-) -> Contract:
+def _change_frozen(model: Model, context: Context, targets: Mapping[NewDim, int | str]) -> Contract:
+    """Make the sizes dynamic, as unfreeze does. The caller then fixes those that get a number."""
     require_opset(model, context, 11, "sizes have to be computed while they change")
-    settle_shapes(context)
-    chosen = {label: {find_input(model, n): a for n, a in g.items()} for label, g in groups.items()}
-    wanted = {label: changes[next(iter(group.items()))] for label, group in groups.items()}
-    fixed = {label: size for label, size in wanted.items() if isinstance(size, int)}
-    batch = next((label for label, axes in chosen.items() if _is_batch(axes)), "")
-    frozen = model.copy()
-    rows, paddings = open_sizes(
-        model, context, chosen, batch, {n: fixed.get(n) for n in chosen}, {}
+    has_rows = all(find_input(model, name).rank != 1 for new in targets for name, _ in new.axes)
+    batch = find_batch(model, context, list(targets), may_scan=has_rows)
+    lengths = [new for new in targets if new is not batch]
+    paddings = [Padding.plan(model, length, {}) for length in lengths]
+    original = model.copy() if lengths else None
+    rewritten = make_dynamic(model, context, batch, lengths)
+    fixed = {new.name: size for new, size in targets.items() if isinstance(size, int)}
+    _check_sizes(rewritten, fixed)
+    valid = []
+    for length in lengths:
+        if (size := fixed.get(length.name)) is None:
+            valid.append(limit_length(model, context, rewritten, length, None))
+        else:
+            note_guesses(context, rewritten, length, size)
+            valid.append(ValidSizes(size, 1, size))
+    for warning in rewritten.warnings:
+        context.warn(warning)
+    counts = [fixed[batch.name]] if batch and batch.name in fixed else BATCH_SIZES
+    return ByFrozenModel(
+        paddings,
+        rewritten.outputs,
+        trial_sizes(paddings, valid),
+        batch and Rows(batch, rewritten.row_axes, counts),
+        original,
+        frozenset(length.name for length in lengths),
+        rewritten.measuring,
     )
-    for padding in (padding for padding in paddings if padding.name not in fixed):
-        guard_lengths(chosen[padding.name], padding.name, padding.frozen)
-    is_comparable = len(changes) == sum(map(len, groups.values())) and 0 not in fixed.values()
-    if not is_comparable or not all(_can_pad(frozen, context, p, fixed) for p in paddings):
-        return OnlyRuns()
-    if rows is not None:
-        rows = replace(rows, sizes=[fixed[batch]] if batch in fixed else BATCH_SIZES)
-    return ByFrozenModel(paddings, rows, fixed)
 
 
-def _is_batch(axes: Mapping[Value, int]) -> bool:
-    return all(axis == 0 and (value.rank or 0) > 1 for value, axis in axes.items())
-
-
-def _can_pad(frozen: Model, context: Context, padding: Padding, fixed: Mapping[str, int]) -> bool:
-    """Whether the original, on padded input, says what the result should be."""
-    try:
-        leaks = LeakTest(frozen, context, padding).best(dict.fromkeys(padding.masks, 0))[1]
-    except RunError:
-        return False
-    return not leaks and fixed.get(padding.name, 0) <= padding.frozen
+def _check_sizes(rewritten: Rewritten, fixed: Mapping[str, int]) -> None:
+    limits, lengths = rewritten.limits, rewritten.lengths
+    sizes = {length.name: fixed.get(length.name, length.frozen) for length in lengths}
+    if all(sizes.values()) and (node := limits.objector(sizes)):
+        frozen = {length.name: length.frozen for length in lengths}
+        wrong = (n for n in lengths if limits.objector(frozen | {n.name: sizes[n.name]}))
+        terms = ", and ".join(f"{n.name} must be {limits.valid_sizes(n, lengths)}" for n in wrong)
+        raise PassError(f"the model would not run with these shapes, because of {node}: {terms}")
 
 
 def _run_fault(model: Model, context: Context) -> RunError | None:
     try:
-        runner = Runner(model, context.runtime)
+        runner = Runner(model, context.runtime.reference)
         runner.run(runner.usable_feeds(context.feeds, count=1)[0])
     except RunError as error:
         return error

@@ -1,0 +1,253 @@
+"""What an axis is made of, in terms of the sizes that become dynamic.
+
+An axis is a product of factors, the outermost first, and a factor may be a sum of parts. With a
+batch frozen at 1 and an image at 64 x 64:
+
+    heads folded into the batch     12 = batch * 12
+    a flattened feature map         64 = h//8 * w//8
+    two of those, concatenated      80 = (h//8 * w//8 + h//16 * w//16)
+
+That tells how a Reshape's target changes with the sizes, and which places of a constant belong to
+which row of which feature map.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from onnxpass import Array, Dim, Node, PassError, Shape, Value, dims
+
+
+class NotFollowedError(PassError):
+    """A size cannot be followed through a node, or a tensor cannot be adapted to it."""
+
+    def __init__(
+        self, subject: Node | Value | str, reason: str = "is not understood", advice: str = ""
+    ) -> None:
+        self.advice = advice
+        name = f"the tensor {subject.name!r}" if isinstance(subject, Value) else subject
+        super().__init__(f"{name} {reason}")
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One factor of an axis: a fixed size, the batch, or a size that follows from lengths."""
+
+    frozen: Dim
+    """Its size in the original model."""
+    dim: Dim
+    """Its size in terms of the new dims."""
+    is_batch: bool = False
+    lengths: frozenset[str] = frozenset()
+    """The names of the new dims, other than the batch, that it depends on."""
+    parts: tuple[Layout, ...] = ()
+    """What was concatenated to make it, if anything."""
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.is_batch or bool(self.lengths)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The factors of one axis, the outermost first."""
+
+    factors: tuple[Factor, ...]
+
+    @staticmethod
+    def of(*factors: Factor) -> Layout:
+        """The product of `factors`, with fixed neighbours joined."""
+        joined: list[Factor] = []
+        for factor in factors:
+            if joined and not factor.is_dynamic and not joined[-1].is_dynamic:
+                factor = _fixed(joined.pop().frozen * factor.frozen)
+            if factor.is_dynamic or factor.frozen != 1:
+                joined.append(factor)
+        return Layout(tuple(joined))
+
+    @staticmethod
+    def fixed(size: Dim) -> Layout:
+        """An axis that stays as it is."""
+        return Layout.of(_fixed(size))
+
+    @staticmethod
+    def concatenated(parts: Sequence[Layout]) -> Layout:
+        """The axis in which `parts`, none of which holds the batch, lie one after another."""
+        frozen, dim = sum(part.frozen for part in parts), sum(part.dim for part in parts)
+        return Layout.of(Factor(frozen, dim, lengths=lengths_of(parts), parts=tuple(parts)))
+
+    @property
+    def frozen(self) -> Dim:
+        return dims.product(factor.frozen for factor in self.factors)
+
+    @property
+    def dim(self) -> Dim:
+        return dims.product(factor.dim for factor in self.factors)
+
+    @property
+    def lengths(self) -> frozenset[str]:
+        return frozenset(name for factor in self.factors for name in factor.lengths)
+
+    @property
+    def has_batch(self) -> bool:
+        return any(factor.is_batch for factor in self.factors)
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(factor.is_dynamic for factor in self.factors)
+
+    @property
+    def outside_batch(self) -> Dim:
+        """The product of the factors before the batch. Where it is 1, each row is one block."""
+        kinds = [factor.is_batch for factor in self.factors]
+        return Layout(self.factors[: kinds.index(True)]).frozen if True in kinds else 1
+
+    @property
+    def one_row(self) -> Layout:
+        """This axis without its batch."""
+        return Layout.of(*(factor for factor in self.factors if not factor.is_batch))
+
+    @property
+    def frozen_batch(self) -> Layout:
+        """This axis with the batch at its frozen size."""
+        return Layout.of(*(_fixed(f.frozen) if f.is_batch else f for f in self.factors))
+
+    @property
+    def shrinks_from_the_end(self) -> bool:
+        """Whether a shorter input has the first places of this axis, and no others."""
+        if not self.is_dynamic:
+            return True
+        first, *inner = self.factors
+        if any(factor.is_dynamic for factor in inner):
+            return False
+        if not first.parts:
+            return True
+        *earlier, last = first.parts
+        return last.shrinks_from_the_end and not any(part.is_dynamic for part in earlier)
+
+    def places(self, lengths: Mapping[str, int], total: int) -> Array | None:
+        """Which of the `total` frozen places a shorter input has, or None if that is not known.
+
+        For 2 x 2 of a feature map that is frozen at 3 x 3, they are 0, 1, 3 and 4.
+        """
+        sizes = [factor.frozen for factor in self.factors]
+        known = [size for size in sizes if isinstance(size, int)]
+        if len(sizes) - len(known) > 1:
+            return None
+        found = np.zeros(1, np.int64)
+        for factor, size in zip(self.factors, sizes, strict=True):
+            count = size if isinstance(size, int) else total // max(int(np.prod(known)), 1)
+            own = _factor_places(factor, lengths, count)
+            if own is None:
+                return None
+            found = np.add.outer(found * count, own).ravel()
+        return found
+
+
+Layouts: TypeAlias = tuple[Layout, ...]
+"""The layout of each axis of a tensor."""
+
+
+def lengths_of(layouts: Iterable[Layout]) -> frozenset[str]:
+    """The names of the lengths that any of these axes depends on."""
+    return frozenset(name for layout in layouts for name in layout.lengths)
+
+
+def regrouped(old: Layouts, new: Shape, kept: Mapping[int, int]) -> tuple[Layouts, list[range]]:
+    """Follow the dynamic factors through a Reshape to the frozen shape `new`.
+
+    A factor keeps its stride, the number of elements between two of its places, and so it lies in
+    the axis whose strides span its own. A factor of 1 fits in several, and goes by preference to
+    where `kept` says that its axis went.
+
+    Returns:
+        The layouts of the result, and for each factor that the Reshape cuts into parts, the axes
+        that those parts lie in. The layouts leave such a factor out.
+    """
+    strides = [dims.product(new[axis + 1 :]) for axis in range(len(new))]
+    factors = [(axis, factor) for axis, layout in enumerate(old) for factor in layout.factors]
+    moving = [
+        _Moving(factor, dims.product(f.frozen for _, f in factors[i + 1 :]), kept.get(axis))
+        for i, (axis, factor) in enumerate(factors)
+        if factor.is_dynamic
+    ]
+    choices = [item.fitting_axes(new, strides) for item in moving]
+    placed: list[list[_Moving]] = [[] for _ in new]
+    cuts, earliest = [], 0
+    for index, item in enumerate(moving):
+        latest = min((max(axes) for axes in choices[index + 1 :] if axes), default=len(new))
+        if axes := [axis for axis in choices[index] if earliest <= axis <= latest]:
+            earliest = item.best_of(axes, new, strides)
+            placed[earliest].append(item)
+        else:
+            cuts.append(item.spanned_axes(new, strides))
+    return tuple(map(_filled, placed, new, strides)), cuts
+
+
+@dataclass(frozen=True)
+class _Moving:
+    """A dynamic factor on its way through a Reshape."""
+
+    factor: Factor
+    stride: Dim
+    preferred: int | None
+
+    @property
+    def extent(self) -> Dim:
+        return self.stride * self.factor.frozen
+
+    def fitting_axes(self, shape: Shape, strides: Sequence[Dim]) -> list[int]:
+        return [
+            axis
+            for axis, (size, stride) in enumerate(zip(shape, strides, strict=True))
+            if _divides(stride, self.stride) and _divides(self.extent, size * stride)
+        ]
+
+    def best_of(self, axes: Collection[int], shape: Shape, strides: Sequence[Dim]) -> int:
+        def preference(axis: int) -> tuple[bool, ...]:
+            is_alone = shape[axis] == self.factor.frozen
+            holds_features = axis == len(shape) - 1
+            is_outermost = shape[axis] * strides[axis] == self.extent
+            return is_alone and axis == self.preferred, is_alone, not holds_features, is_outermost
+
+        return max(axes, key=preference)
+
+    def spanned_axes(self, shape: Shape, strides: Sequence[Dim]) -> range:
+        outer = sum(dims.known_le(self.extent, stride) for stride in strides)
+        extents = (size * stride for size, stride in zip(shape, strides, strict=True))
+        return range(outer, len(shape) - sum(dims.known_le(e, self.stride) for e in extents))
+
+
+def _filled(items: Sequence[_Moving], size: Dim, stride: Dim) -> Layout:
+    """The axis that holds these factors, with fixed ones in the gaps between them."""
+    factors, extent = [], size * stride
+    for item in items:
+        factors += [_fixed(extent // item.extent), item.factor]
+        extent = item.stride
+    return Layout.of(*factors, _fixed(extent // stride)) if items else Layout.fixed(size)
+
+
+def _factor_places(factor: Factor, lengths: Mapping[str, int], total: int) -> Array | None:
+    if not factor.parts:
+        count = dims.evaluate(factor.dim, lengths) if factor.lengths else total
+        return np.arange(min(count, total)) if isinstance(count, int) else None
+    found, start = [], 0
+    for part in factor.parts:
+        size = part.frozen
+        if not isinstance(size, int) or (own := part.places(lengths, size)) is None:
+            return None
+        found.append(start + own)
+        start += size
+    return np.concatenate(found)
+
+
+def _fixed(size: Dim) -> Factor:
+    return Factor(size, size)
+
+
+def _divides(divisor: Dim, dim: Dim) -> bool:
+    return dims.exact_quotient(dim, divisor) is not None

@@ -1,0 +1,138 @@
+"""Nodes that name positions along a length: Slice, Split, Gather and their kin.
+
+`x[:, 0]` and `x[:, -1]` mean the same at every length. But an exporter may have turned `x[:, -1]`
+into `x[:, 99]`, and `x[:, : n // 2]` into `x[:, :50]`. So a position is trusted only if it lies in
+the half of the axis from whose end it is counted.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxpass import Array, Builder, Node, Value, dims
+from onnxpass.ops import Places
+from onnxpass_passes.common.values import END
+from onnxpass_passes.edit.dynamic.frozen import FrozenFacts
+from onnxpass_passes.edit.dynamic.layouts import Layout, NotFollowedError
+from onnxpass_passes.edit.dynamic.limits import Guess
+from onnxpass_passes.edit.dynamic.propagation import Propagation
+
+_INDEXING = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
+_LENGTHS_SLOT = 4
+_FAR = 10**8
+"""Exporters write "to the end" as any number this large."""
+
+
+def check_positions(b: Builder, propagation: Propagation, node: Node) -> None:
+    """Make sure that the positions which `node` names hold at other lengths.
+
+    Raises:
+        NotFollowedError: If one may have been computed from the frozen length.
+    """
+    rule = propagation.frozen.rules[node]
+    for place, layout in enumerate(propagation.layouts(node.input(0))):
+        axis = rule and rule.of_operand(0, place)
+        if not layout.lengths or axis is None or axis.places is Places.INDEPENDENT:
+            continue
+        if node.is_op("Slice"):
+            _check_slice(b, propagation, node, place, layout)
+        elif node.is_op("Split") and (node.get("split") and _is_baked(propagation, node.input(1))):
+            raise NotFollowedError(node, "cuts the axis into parts of fixed sizes")
+        elif node.is_op(*_INDEXING, "ReverseSequence"):
+            _check_indices(propagation, node, layout)
+        elif node.is_op("GRU", "LSTM", "RNN"):
+            _drop_full_lengths(propagation, node, layout)
+
+
+def _check_indices(propagation: Propagation, node: Node, layout: Layout) -> None:
+    indices = _baked(propagation, node.operands[1])
+    if indices is None or not indices.size:
+        return
+    if not node.is_op("Gather"):
+        raise NotFollowedError(node, "has fixed indices")
+    for index in int(indices.min()), int(indices.max()):
+        _check(propagation, node, layout, index, int(index >= 0))
+
+
+def _check_slice(
+    b: Builder, propagation: Propagation, node: Node, axis: int, layout: Layout
+) -> None:
+    starts, ends, axes, steps = (value and value.elements for value in map(node.input, range(1, 5)))
+    if not starts or not ends or not isinstance(layout.frozen, int):
+        return
+    rank = len(propagation.layouts(node.operands[0]))
+    listed = [a % rank if isinstance(a, int) else a for a in axes or range(len(starts))]
+    if axis not in listed:
+        return
+    index = listed.index(axis)
+    is_forward = not steps or dims.known_le(1, steps[index])
+    for slot, position in (1, starts[index]), (2, ends[index]):
+        if not isinstance(position, int) or abs(position) >= _FAR:
+            continue
+        # Up to the frozen length, a position at its far end or beyond means just "all".
+        if position >= layout.frozen - (slot == 1 and not is_forward) and (slot == 2) == is_forward:
+            edge = END
+        elif position <= -layout.frozen - (slot == 2) and (slot == 1) == is_forward:
+            edge = -END
+        else:
+            _check(propagation, node, layout, position, int(slot == 1 and position >= 0))
+            continue
+        text = f"{position} in {node} stands for the end of the axis"
+        propagation.limits.guesses.append(Guess(layout.lengths, text))
+        is_own = np.arange(len(starts)) == index
+        limit = np.iinfo(node.operands[slot].dtype.numpy).max
+        node.set_input(slot, b.Where(is_own, max(min(edge, limit), -limit), node.operands[slot]))
+
+
+def _check(propagation: Propagation, node: Node, layout: Layout, position: int, count: int) -> None:
+    """`count` is 1 if the place at a position from the front has to exist."""
+    if position not in (0, -1) and not dims.known_le(2 * abs(position) + 1, layout.frozen):
+        raise NotFollowedError(
+            node, f"names position {position} of {layout.frozen}, which may depend on that size"
+        )
+    propagation.limits.require_at_least(node, layout.dim, abs(position) + count)
+
+
+def _drop_full_lengths(propagation: Propagation, node: Node, layout: Layout) -> None:
+    lengths = _baked(propagation, node.input(_LENGTHS_SLOT))
+    if lengths is not None:
+        if (lengths != layout.frozen).any():
+            raise NotFollowedError(node, "has fixed sequence lengths")
+        node.set_input(_LENGTHS_SLOT, None)
+
+
+def _baked(propagation: Propagation, value: Value | None) -> Array | None:
+    """The data of a value that follows neither the inputs' data nor their lengths."""
+    is_live = value in propagation.measured or value in propagation.dynamic
+    return None if is_live else propagation.frozen.array(value)
+
+
+def _is_baked(propagation: Propagation, value: Value | None) -> bool:
+    return value is None or _baked(propagation, value) is not None
+
+
+def replace_slice_assignments(b: Builder, frozen: FrozenFacts) -> bool:
+    """Turn `x[..., 2:4] = y`, which exporters write as a ScatterND, into a Concat.
+
+    The indices of that ScatterND count along every axis, and so hide that those are independent.
+    Returns whether there was one.
+    """
+    found = False
+    for node in frozen.nodes:
+        if not node.is_op("ScatterND") or node.get("reduction", "none") != "none":
+            continue
+        data, indices, updates = node.operands
+        shape, array = frozen.shapes[data], frozen.array(indices)
+        if shape is None or array is None or not array.size or array.shape[-1] != array.ndim - 1:
+            continue
+        offsets = array - np.moveaxis(np.indices(array.shape[:-1]), 0, -1)
+        first = offsets.reshape(-1, array.shape[-1])[0]
+        axes = [axis for axis, size in enumerate(array.shape[:-1]) if size != shape[axis]]
+        if len(axes) != 1 or (offsets != first).any() or (first < 0).any():
+            continue
+        start, count = int(first[axes[0]]), array.shape[axes[0]]
+        before, after = b.Slice(data, [0], [start], axes), b.Slice(data, [start + count], [END], axes)
+        parts = [before, updates, after][start == 0 : 2 if start + count == shape[axes[0]] else 3]
+        node.output.replace_uses(b.Concat(*parts, axis=axes[0]))
+        found = True
+    return found
