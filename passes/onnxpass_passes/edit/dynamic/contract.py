@@ -9,7 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxpass import Case, Contract, Feeds, Model, Outputs, RunError, Tolerance, Trial, VerificationError
+from onnxpass import (
+    Case,
+    Contract,
+    Feeds,
+    Model,
+    Outputs,
+    RunError,
+    Tolerance,
+    Trial,
+    VerificationError,
+)
 from onnxpass_passes.edit.dynamic.layouts import Layouts
 from onnxpass_passes.edit.dynamic.padding import LeakTest, Padding, cropped, frozen_feeds
 from onnxpass_passes.edit.dynamic.selection import NewDim
@@ -94,7 +104,9 @@ class ByFrozenModel(Contract):
             name, frozen = padding.length.name, padding.length.frozen
             if names and self.original and name in self.leaky and sizes[name] < frozen:
                 others = {p.length.name: p.length.frozen for p in self.paddings}
-                test = LeakTest(self.original, padding, self.layouts, trial.before.runtime, _NO_LEAK)
+                test = LeakTest(
+                    self.original, padding, self.layouts, trial.before.runtime, _NO_LEAK
+                )
                 try:
                     names -= {*self.measuring, *test.leaks(feeds, [others | {name: sizes[name]}])}
                 except RunError:

@@ -72,7 +72,9 @@ def counts_places(formula: Formula) -> bool:
     """Whether the values rise along some axis, and are not just repeated."""
     if isinstance(formula, Linear):
         return bool(formula.steps)
-    return any(map(counts_places, formula.parts if isinstance(formula, Joined) else [formula.inner]))
+    return any(
+        map(counts_places, formula.parts if isinstance(formula, Joined) else [formula.inner])
+    )
 
 
 def build(b: Builder, sizes: RuntimeSizes, formula: Formula) -> Value:
@@ -85,7 +87,9 @@ def build(b: Builder, sizes: RuntimeSizes, formula: Formula) -> Value:
     start, layouts = formula.start, formula.layouts
     # Runtimes have arithmetic for few types, and half precision cannot count far.
     is_native = not formula.steps or start.dtype.name in ("float32", "float64", "int32", "int64")
-    dtype = start.dtype if is_native else np.dtype("float32" if start.dtype.kind == "f" else "int64")
+    dtype = (
+        start.dtype if is_native else np.dtype("float32" if start.dtype.kind == "f" else "int64")
+    )
     result = b.constant(start.astype(dtype))
     for axis, step in formula.steps.items():
         indices = b.Range(0, b.Squeeze(sizes.of(layouts[axis]), axes=[0]), 1)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from onnxpass import Array, Builder, Context, Dim, Model, Node, Shape, Tensor, Value, ops
+from onnxpass import Array, Builder, Context, Dim, Model, Node, Shape, Tensor, Value, dims, ops
 from onnxpass_passes.cleanup import EliminateDeadNodes, FoldConstants, InlineFunctions
 from onnxpass_passes.edit.dynamic.selection import NewDim
 
@@ -37,11 +37,41 @@ class FrozenFacts:
                 folded = (node.inputs[slot] for node, slot in uses if node.alive)
                 if twin := value if value.alive else next(folded, None):
                     self._record(value, twin)
+        self._assume_nothing_is_empty()
 
     def array(self, value: Value | None) -> Array | None:
         """The data of a value that depends on no input's data, if it is known."""
         tensor = value and (self._constants.get(value) or value.constant)
         return tensor.array if tensor else None
+
+    def _assume_nothing_is_empty(self) -> None:
+        """Name the sizes that inference leaves open only because a 0 in a Reshape copies a size."""
+        plain: dict[dims.Sym, Dim] = {}
+        for node in self.nodes:
+            for value in node.results:
+                shape = self.shapes[value]
+                if shape is None or all(isinstance(dim, int) for dim in shape):
+                    continue
+                usual = self._reshaped(node, plain) if node.is_op("Reshape") else None
+                for dim, size in zip(shape, usual or (), strict=False):
+                    if not isinstance(dim, int) and dims.evaluate(dim, plain) != size:
+                        plain[dim] = size
+                self.shapes[value] = tuple(dims.evaluate(dim, plain) for dim in shape)
+
+    def _reshaped(self, node: Node, plain: Mapping[dims.Sym, Dim]) -> list[Dim] | None:
+        old, target = self.shapes[node.operands[0]], self.elements[node.operands[1]]
+        if old is None or target is None:
+            return None
+        shape = [dims.evaluate(entry, plain) for entry in target]
+        if not all(entry == -1 or dims.known_le(0, entry) for entry in shape):
+            return None
+        for axis, size in enumerate(old[: len(shape)]):
+            if shape[axis] == 0 and not node.get("allowzero"):
+                shape[axis] = size
+        if -1 in shape:
+            rest = dims.exact_quotient(dims.product(old), -dims.product(shape))
+            return None if rest is None else [rest if entry == -1 else entry for entry in shape]
+        return shape
 
     def _record(self, value: Value, twin: Value) -> None:
         self.shapes[value], self.elements[value] = twin.shape, twin.elements

@@ -188,6 +188,15 @@ def regrouped(old: Layouts, new: Shape, kept: Mapping[int, int]) -> tuple[Layout
     return tuple(map(_filled, placed, new, strides)), cuts
 
 
+def around_batch(layouts: Layouts) -> tuple[Layout, Layout, Layout] | None:
+    """A tensor as three axes: all before its batch, the batch, and all after it."""
+    factors = [factor for layout in layouts for factor in layout.factors]
+    for index, factor in enumerate(factors):
+        if factor.is_batch:
+            return Layout.of(*factors[:index]), Layout.of(factor), Layout.of(*factors[index + 1 :])
+    return None
+
+
 @dataclass(frozen=True)
 class _Moving:
     """A dynamic factor on its way through a Reshape."""

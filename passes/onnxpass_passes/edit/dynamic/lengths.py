@@ -39,7 +39,11 @@ def limit_length(
         valid = replace(valid, most=cap)
         if max_length is None and not any(guess.table for guess in guesses):
             reason = ". If the guesses hold beyond that, raise it with unfreeze's max_length"
-    context.note(f"{length.name} must be {valid}{reason}" if str(valid) else f"{length.name} may have any size")
+    context.note(
+        f"{length.name} must be {valid}{reason}"
+        if str(valid)
+        else f"{length.name} may have any size"
+    )
     return valid
 
 

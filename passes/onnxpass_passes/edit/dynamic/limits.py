@@ -40,7 +40,9 @@ class ValidSizes:
     def __str__(self) -> str:
         remainder, terms = self.least % self.step, []
         if self.step > 1:
-            terms.append(f"{f'{remainder} more than ' if remainder else ''}a multiple of {self.step}")
+            terms.append(
+                f"{f'{remainder} more than ' if remainder else ''}a multiple of {self.step}"
+            )
         if self.least > self.step:
             terms.append(f"at least {self.least}")
         if self.most is not None:

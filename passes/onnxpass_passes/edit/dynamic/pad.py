@@ -7,7 +7,24 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnxpass import Array, Builder, Context, Contract, Dim, DType, Edit, Model, Output, PassError, RunError, Runner, TensorType, UsageError, Value, dims
+from onnxpass import (
+    Array,
+    Builder,
+    Context,
+    Contract,
+    Dim,
+    DType,
+    Edit,
+    Model,
+    Output,
+    PassError,
+    RunError,
+    Runner,
+    TensorType,
+    UsageError,
+    Value,
+    dims,
+)
 from onnxpass_passes.common.lookup import dependents, find_input, select, select_with
 from onnxpass_passes.common.opsets import require_opset
 from onnxpass_passes.edit.dynamic.contract import ByFrozenModel
@@ -63,7 +80,9 @@ class PadDynamic(Edit):
             planned = (Padding.plan(model, length, fill, masks) for length in lengths)
             paddings = [self._tested(model, context, p, propagation, fill) for p in planned]
         for padding in paddings:
-            fillers = (f"{key} with {padding.fill.get(key, 0)!r}" for key in dict(padding.length.axes))
+            fillers = (
+                f"{key} with {padding.fill.get(key, 0)!r}" for key in dict(padding.length.axes)
+            )
             context.note(f"padded to {padding.length.frozen}: {', '.join(fillers)}")
         self._pad(model, paddings, layouts)
         frozen = {length.name: length.frozen for length in lengths}
@@ -96,8 +115,8 @@ class PadDynamic(Edit):
         if leaks and not self.allow_leaks:
             drop = "Drop such outputs with prune_outputs. " if len(leaks) < len(outputs) else ""
             raise PassError(
-                f"cannot pad {padding.length.name!r}: {found}. {drop}If an input is a mask, name it "
-                "with masks and fill. Or accept the leak with allow_leaks."
+                f"cannot pad {padding.length.name!r}: {found}. {drop}If an input is a mask, "
+                "name it with masks and fill. Or accept the leak with allow_leaks."
             )
         if leaks:
             context.warn(found)
@@ -120,7 +139,9 @@ class PadDynamic(Edit):
                 if layout.lengths:
                     end = _computed(model, layout.dim, lengths[min(layout.lengths)], output.name)
                     value = b.Slice(value, [0], end, [axis])
-                    sizes[axis] = dims.minimum(layout.dim, sizes[axis]) if self.truncate else layout.dim
+                    sizes[axis] = (
+                        dims.minimum(layout.dim, sizes[axis]) if self.truncate else layout.dim
+                    )
             if value is not output.value and isinstance(kind := kinds[slot], TensorType):
                 declared = TensorType(kind.dtype, tuple(sizes)).to_proto()
                 outputs[slot] = replace(output, value=value, declared=declared)
@@ -137,7 +158,9 @@ def _sliceable(output: Output, propagation: Propagation) -> Layouts:
         raise PassError(
             f"output {output.name!r} interleaves the axis with another, so no Slice fits"
         )
-    return tuple(own if isinstance(own.frozen, int) else Layout.fixed(own.frozen) for own in layouts)
+    return tuple(
+        own if isinstance(own.frozen, int) else Layout.fixed(own.frozen) for own in layouts
+    )
 
 
 def _cause(output: Output, propagation: Propagation) -> str:
@@ -168,9 +191,7 @@ def _padded(b: Builder, value: Value, axis: int, padding: Padding) -> Value:
     length, frozen = b.Gather(b.Shape(value), [axis]), padding.length.frozen
     if value.dtype is DType.STRING:  # onnxruntime has no Pad for these.
         sizes = b.Where(np.arange(rank) == axis, frozen, b.Shape(value))
-        return b.Slice(
-            b.Concat(value, b.Expand(fill, sizes), axis=axis), [0], [frozen], [axis]
-        )
+        return b.Slice(b.Concat(value, b.Expand(fill, sizes), axis=axis), [0], [frozen], [axis])
     pads = b.Where(np.arange(2 * rank) == rank + axis, b.Sub(frozen, length), 0)
     if value.dtype.is_float or value.dtype in (DType.INT32, DType.INT64):
         return b.Pad(value, pads, fill)
@@ -183,9 +204,7 @@ def _computed(model: Model, dim: Dim, new: NewDim, output: str) -> Value:
     length = b.Gather(b.Shape(holder), [axis])
     if dim == new.symbol:
         return length
-    sizes = [
-        dims.evaluate(dim, {new.name: n}) for n in range(min(frozen, _SAMPLES) + 1)
-    ]
+    sizes = [dims.evaluate(dim, {new.name: n}) for n in range(min(frozen, _SAMPLES) + 1)]
     if not all(isinstance(size, int) for size in sizes):
         raise PassError(f"cannot tell how long output {output!r} is for a shorter input")
     table = np.array(sizes, np.int64)

@@ -73,7 +73,9 @@ def cropped(outputs: Outputs, layouts: Mapping[str, Layouts], sizes: Mapping[str
     return result
 
 
-def frozen_feeds(runner: Runner, given: Iterable[Feeds], paddings: Sequence[Padding]) -> list[Feeds]:
+def frozen_feeds(
+    runner: Runner, given: Iterable[Feeds], paddings: Sequence[Padding]
+) -> list[Feeds]:
     """Feeds for the frozen model: the user's, padded if they are short, or generated ones."""
     found = []
     axes = [place for padding in paddings for place in padding.length.axes]
@@ -134,7 +136,9 @@ class LeakTest:
             size = sizes[padding.length.name]
             padded = padding.padded(padding.resized(feeds, size))
             plain = {_twin(name): padded[name] for name in self._table_rows}
-            noisy = {_twin(name): self._noisy(name, padded[name], size) for name in self._table_rows}
+            noisy = {
+                _twin(name): self._noisy(name, padded[name], size) for name in self._table_rows
+            }
             a, b = (
                 cropped(self._runner.run({**padded, **data}), self._layouts, sizes)
                 for data in (plain, noisy)

@@ -31,7 +31,7 @@ def check_positions(b: Builder, propagation: Propagation, node: Node) -> None:
     """
     rule = propagation.frozen.rules[node]
     for place, layout in enumerate(propagation.layouts(node.input(0))):
-        axis = rule and rule.of_operand(0, place)
+        axis = rule.of_operand(0, place) if rule else None
         if not layout.lengths or axis is None or axis.places is Places.INDEPENDENT:
             continue
         if node.is_op("Slice"):
@@ -122,7 +122,7 @@ def replace_slice_assignments(b: Builder, frozen: FrozenFacts) -> bool:
         if not node.is_op("ScatterND") or node.get("reduction", "none") != "none":
             continue
         data, indices, updates = node.operands
-        shape, array = frozen.shapes[data], frozen.array(indices)
+        shape, array = frozen.shapes[node.output], frozen.array(indices)
         if shape is None or array is None or not array.size or array.shape[-1] != array.ndim - 1:
             continue
         offsets = array - np.moveaxis(np.indices(array.shape[:-1]), 0, -1)
@@ -131,7 +131,10 @@ def replace_slice_assignments(b: Builder, frozen: FrozenFacts) -> bool:
         if len(axes) != 1 or (offsets != first).any() or (first < 0).any():
             continue
         start, count = int(first[axes[0]]), array.shape[axes[0]]
-        before, after = b.Slice(data, [0], [start], axes), b.Slice(data, [start + count], [END], axes)
+        before, after = (
+            b.Slice(data, [0], [start], axes),
+            b.Slice(data, [start + count], [END], axes),
+        )
         parts = [before, updates, after][start == 0 : 2 if start + count == shape[axes[0]] else 3]
         node.output.replace_uses(b.Concat(*parts, axis=axes[0]))
         found = True

@@ -37,8 +37,13 @@ class Propagation:
     """Where a batch and some lengths lie in the tensors of the main graph."""
 
     def __init__(
-        self, model: Model, frozen: FrozenFacts, batch: NewDim | None, lengths: Sequence[NewDim]
+        self, model: Model, frozen: FrozenFacts, batch: NewDim | None, lengths: Sequence[NewDim], *, moves_batch: bool = False
     ) -> None:
+        """With `moves_batch`, a Reshape takes a batch of 1 to a unit axis, even out of order.
+
+        That is for graphs in which an optimizer wrote a Reshape for a Transpose of the batch.
+        """
+        self._moves_batch = moves_batch
         self.frozen, self.limits = frozen, Limits()
         self.dynamic: dict[Value, Layouts] = {}
         """The tensors that have a dynamic axis."""
@@ -117,8 +122,8 @@ class Propagation:
         needs: Needs = defaultdict(dict, seeded or {})
         _apply(needs, operands)
         for slot, layouts in enumerate(operands):
-            for axis, layout in enumerate(layouts):
-                if layout.is_dynamic and rule.of_operand(slot, axis) is None:
+            for place, own in enumerate(layouts):
+                if own.is_dynamic and rule.of_operand(slot, place) is None:
                     raise NotFollowedError(node)
         shared = [(axis, self._meet(node, axis, operands, needs)) for axis in rule]
         _apply(needs, operands)
@@ -136,7 +141,9 @@ class Propagation:
                 elif layout and (parts := _concatenated(axis, operands, old)):
                     results[slot][place] = self._joined(node, parts)
                 elif layout:
-                    results[slot][place] = self._resized(node, axis, layout, old, shapes[slot][place])
+                    results[slot][place] = self._resized(
+                        node, axis, layout, old, shapes[slot][place]
+                    )
                 elif is_steered:
                     results[slot][place] = self._measured_axis(old, shapes[slot][place])
         self._record(node, [tuple(layouts) for layouts in results])
@@ -273,8 +280,12 @@ class Propagation:
         if old is None or rule is None or any(v in self.dynamic for v in node.operands[1:]):
             raise NotFollowedError(node)
         shape = tuple(layout.frozen for layout in self.layouts(node.output))
-        kept = {axis.operands[0]: axis.results[0] for axis in rule if axis.operands and axis.results}
+        kept = {
+            axis.operands[0]: axis.results[0] for axis in rule if axis.operands and axis.results
+        }
         layouts, cuts = regrouped(old, shape, kept)
+        if self._moves_batch and self._batch and self._batch not in layouts:
+            layouts = self._with_batch_alone(layouts, self._batch)
         asked = self._asked_sizes(node, len(shape))
         if any(dim != -1 and not layouts[axis].lengths for axis, dim in asked.items()):
             cuts.append(range(0))
@@ -284,6 +295,15 @@ class Propagation:
             if dim != -1:
                 self.limits.require_equal(node, dim, layouts[axis].frozen_batch.dim)
         return layouts
+
+    @staticmethod
+    def _with_batch_alone(layouts: Layouts, batch: Layout) -> Layouts:
+        holders = [axis for axis, layout in enumerate(layouts) if layout.has_batch]
+        units = [axis for axis, layout in enumerate(layouts) if not layout.factors]
+        if not holders or not units:
+            return layouts
+        nearest = min(units, key=lambda axis: abs(axis - holders[0]))
+        return tuple(batch if axis == nearest else own.one_row for axis, own in enumerate(layouts))
 
     def _asked_sizes(self, node: Node, rank: int) -> dict[int, Dim]:
         """The entries of a Reshape's target that can follow a length: -1, and computed ones."""
@@ -380,7 +400,9 @@ def _inferred_shapes(node: Node, operands: Sequence[Sequence[Layout]]) -> dict[i
             if not isinstance(dim, int) and isinstance(layout.frozen, int):
                 pads[axis] = layout.frozen
             name = f"excess {len(excesses)}"
-            shape.append(dim if isinstance(dim, int) else excesses.setdefault(dim - pads[axis], name))
+            shape.append(
+                dim if isinstance(dim, int) else excesses.setdefault(dim - pads[axis], name)
+            )
         return b.Pad(b.input("stand_in", value.dtype, shape), pads)
 
     try:

@@ -63,6 +63,10 @@ def make_dynamic(
         if batch is None or batch.frozen != 1:
             raise
         checkpoint.rollback()
+        if any(ops.has(node, Trait.RESHAPING) for node in frozen.nodes):
+            with contextlib.suppress(NotFollowedError):
+                return _sweep(model, context, frozen, batch, lengths, moves_batch=True)
+            checkpoint.rollback()
         places = plan_rows(model, frozen, batch)
         row = _sweep(model, context, frozen, None, lengths)
         scan_rows(model, batch, places)
@@ -126,9 +130,12 @@ def _sweep(
     frozen: FrozenFacts,
     batch: NewDim | None,
     lengths: Sequence[NewDim],
+    *,
+    moves_batch: bool = False,
 ) -> Rewritten:
     graph, b = model.graph, Builder(model)
-    propagation, sizes = Propagation(model, frozen, batch, lengths), RuntimeSizes(graph)
+    propagation = Propagation(model, frozen, batch, lengths, moves_batch=moves_batch)
+    sizes = RuntimeSizes(graph)
     adapter, warnings = OperandAdapter(b, propagation, sizes), []
     for new in filter(None, (batch, *lengths)):
         new.declare(model)
@@ -151,7 +158,9 @@ def _sweep(
         if ops.has(node, Trait.ELEMENTWISE) and not propagation.measured.isdisjoint(node.operands)
         if node.output in propagation.dynamic or node.output.dtype.is_float
     ]
-    measuring = dependents([*numbers, *(o.value for o in graph.outputs if o.value in propagation.measured)])
+    measuring = dependents(
+        [*numbers, *(o.value for o in graph.outputs if o.value in propagation.measured)]
+    )
     context.run(EliminateDeadNodes())
     for node, copies in adapter.redrawn.items():
         if copies > 1 or node.alive:

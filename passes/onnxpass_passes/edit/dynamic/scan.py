@@ -89,7 +89,9 @@ def _sized_by_data(model: Model, frozen: FrozenFacts, batch: NewDim) -> dict[Val
         # An operand that no axis passes through is a setting, such as the limit of a Range.
         data = {slot for axis in rule for slot in axis.operands} if rule else set()
         is_set_by_data = any(v in varying for s, v in enumerate(node.inputs) if s not in data)
-        if cause is None and (rule is None or is_set_by_data or ops.has(node, Trait.DATA_DEPENDENT)):
+        if cause is None and (
+            rule is None or is_set_by_data or ops.has(node, Trait.DATA_DEPENDENT)
+        ):
             cause = node
         for value in node.results:
             if cause and not _follows_from_shapes(frozen, node, value, found):

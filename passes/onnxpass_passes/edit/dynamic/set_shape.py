@@ -7,7 +7,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from onnxpass import Context, Contract, Edit, Model, PassError, RunError, Runner, TensorType, UsageError, dims
+from onnxpass import (
+    Context,
+    Contract,
+    Edit,
+    Model,
+    PassError,
+    RunError,
+    Runner,
+    TensorType,
+    UsageError,
+    dims,
+)
 from onnxpass_passes.cleanup import FoldConstants
 from onnxpass_passes.common.contracts import OnlyRuns, OnNewInputs
 from onnxpass_passes.common.lookup import find_input, select_renamed, select_with
@@ -143,7 +154,9 @@ def _change_inputs(model: Model, context: Context, changes: _Changes) -> Contrac
             contract = _change_frozen(model, context, targets)
         except NotFollowedError as error:
             if any(isinstance(size, str) for size in targets.values()):
-                raise PassError(f"cannot change the shapes: {error}. {error.advice}".strip()) from None
+                raise PassError(
+                    f"cannot change the shapes: {error}. {error.advice}".strip()
+                ) from None
             # The nodes may take the new size as they are, which the checks below will tell.
             checkpoint.rollback()
             contract, advice = OnlyRuns(), f"It could not be adapted, because {error}."
@@ -174,7 +187,9 @@ def _frozen_dims(model: Model, changes: _Changes) -> dict[NewDim, int | str]:
     for (name, axis), size in changes.items():
         old = declared_dims(find_input(model, name).declared)[axis]
         if isinstance(old, int) and old > 0:
-            groups[old, size, 0 if isinstance(size, str) else seen[name, old, size]].append((name, axis))
+            groups[old, size, 0 if isinstance(size, str) else seen[name, old, size]].append(
+                (name, axis)
+            )
             seen[name, old, size] += 1
     found: dict[NewDim, int | str] = {}
     for (old, size, _), axes in groups.items():
@@ -210,7 +225,7 @@ def _change_frozen(model: Model, context: Context, targets: Mapping[NewDim, int 
         paddings,
         rewritten.outputs,
         trial_sizes(paddings, valid),
-        batch and Rows(batch, rewritten.row_axes, counts),
+        Rows(batch, rewritten.row_axes, counts) if batch else None,
         original,
         frozenset(length.name for length in lengths),
         rewritten.measuring,

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxpass import Builder, DType, Node, Value, ops
 from onnxpass.ops import Trait
-from onnxpass_passes.edit.dynamic.layouts import Layout, Layouts, NotFollowedError
+from onnxpass_passes.edit.dynamic.layouts import Layout, Layouts, NotFollowedError, around_batch
 from onnxpass_passes.edit.dynamic.propagation import Propagation
 from onnxpass_passes.edit.dynamic.sizes import RuntimeSizes, UnreadableSizeError
 
@@ -101,7 +101,11 @@ def _resized(b: Builder, sizes: RuntimeSizes, node: Node, old: Layout, new: Layo
 def _restate_reshape(
     b: Builder, sizes: RuntimeSizes, node: Node, old: Layouts, new: Layouts
 ) -> None:
-    if node.is_op("Squeeze", "Unsqueeze") and node.get("axes"):
+    source, result = around_batch(old), around_batch(new)
+    if source and result and source[0].frozen != result[0].frozen:
+        node.set_input(0, _batch_moved(b, sizes, node.operands[0], source[:2], result[:2]))
+        old = ()
+    elif node.is_op("Squeeze", "Unsqueeze") and node.get("axes"):
         longer, shorter = (old, new) if node.is_op("Squeeze") else (new, old)
         units = _unit_axes(node, len(longer))
         if units and [own for a, own in enumerate(longer) if a not in units] == list(shorter):
@@ -120,6 +124,14 @@ def _restate_reshape(
         raise NotFollowedError(node, "has several sizes that are not known")
     node.op_type, node.attributes = "Reshape", {}
     node.set_input(1, b.Concat(*(entry or b.constant([-1]) for entry in entries), axis=0))
+
+
+def _batch_moved(b: Builder, sizes: RuntimeSizes, value: Value, old: Layouts, new: Layouts) -> Value:
+    """`value` as [before, batch, rest], where `old` and `new` have those first two axes."""
+    for front in old, new[::-1]:
+        target = b.Concat(sizes.shape(front), b.constant([-1]), axis=0)
+        value = b.Transpose(b.Reshape(value, target), perm=[1, 0, 2])
+    return value
 
 
 def _unit_axes(node: Node, rank: int) -> set[int]:

@@ -75,7 +75,7 @@ class Unfreeze(Edit):
             paddings,
             rewritten.outputs,
             trial_sizes(paddings, valid),
-            batch and Rows(batch, rewritten.row_axes),
+            Rows(batch, rewritten.row_axes) if batch else None,
             original,
             frozenset(n.name for n in lengths if not rewritten.limits.guesses_for(n.name)),
             rewritten.measuring,
@@ -94,7 +94,9 @@ class Unfreeze(Edit):
         found = find_batch(model, context, chosen, may_scan=may_scan)
         for new in chosen:
             if new is not found and any(axis == 0 for _, axis in new.axes):
-                context.note(f"{new.name} is taken for a length, whose places may depend on each other")
+                context.note(
+                    f"{new.name} is taken for a length, whose places may depend on each other"
+                )
         return found
 
     def _advice(self, context: Context, batch: NewDim | None) -> str:
@@ -109,7 +111,9 @@ class Unfreeze(Edit):
         if batch is None:
             pad = PadDynamic(self.axes, self.fill, inputs=self.inputs)
             yield pad, "Use pad_dynamic instead."
-            leaky = "pad_dynamic with allow_leaks=True works, but its results depend on the padding."
+            leaky = (
+                "pad_dynamic with allow_leaks=True works, but its results depend on the padding."
+            )
             yield replace(pad, allow_leaks=True), leaky
         elif batch.frozen > 1:
             yield replace(self, batch=""), 'If the rows may depend on each other, pass batch="".'
