@@ -25,6 +25,7 @@ class OperandAdapter:
         """How often each random node was copied."""
         self._b, self._propagation, self._sizes = b, propagation, sizes
         self._adapted: dict[tuple[Value, Layouts, bool], Value] = {}
+        self._origins: dict[Value, tuple[Value, Mapping[int, Layout]]] = {}
 
     def adapt(
         self, value: Value, wanted: Mapping[int, Layout], *, is_weight: bool = False, depth: int = 0
@@ -36,6 +37,9 @@ class OperandAdapter:
         Raises:
             NotFollowedError: If nothing tells what it holds at another size.
         """
+        if value in self._origins:
+            value, earlier = self._origins[value]
+            wanted = {**earlier, **wanted}
         old = self._propagation.layouts(value)
         layouts = tuple(wanted.get(axis, own) for axis, own in enumerate(old))
         if layouts == old:
@@ -50,6 +54,8 @@ class OperandAdapter:
                 or self._recomputed(value, wanted, is_weight, depth)
                 or self._first_places(value, wanted)
             )
+            self._origins[self._adapted[key]] = value, wanted
+            self._propagation.dynamic[self._adapted[key]] = layouts
         return self._adapted[key]
 
     def _repeated_for_rows(

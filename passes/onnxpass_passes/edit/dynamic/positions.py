@@ -81,7 +81,10 @@ def _check_slice(
         propagation.limits.guesses.append(Guess(layout.lengths, text))
         is_own = np.arange(len(starts)) == index
         limit = np.iinfo(node.operands[slot].dtype.numpy).max
-        node.set_input(slot, b.Where(is_own, max(min(edge, limit), -limit), node.operands[slot]))
+        bounds = b.Where(is_own, max(min(edge, limit), -limit), node.operands[slot])
+        if node.operands[slot] in propagation.measured:
+            propagation.measured.add(bounds)
+        node.set_input(slot, bounds)
 
 
 def _check(propagation: Propagation, node: Node, layout: Layout, position: int, count: int) -> None:

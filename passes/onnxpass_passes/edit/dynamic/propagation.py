@@ -37,7 +37,13 @@ class Propagation:
     """Where a batch and some lengths lie in the tensors of the main graph."""
 
     def __init__(
-        self, model: Model, frozen: FrozenFacts, batch: NewDim | None, lengths: Sequence[NewDim], *, moves_batch: bool = False
+        self,
+        model: Model,
+        frozen: FrozenFacts,
+        batch: NewDim | None,
+        lengths: Sequence[NewDim],
+        *,
+        moves_batch: bool = False,
     ) -> None:
         """With `moves_batch`, a Reshape takes a batch of 1 to a unit axis, even out of order.
 

@@ -126,7 +126,9 @@ def _restate_reshape(
     node.set_input(1, b.Concat(*(entry or b.constant([-1]) for entry in entries), axis=0))
 
 
-def _batch_moved(b: Builder, sizes: RuntimeSizes, value: Value, old: Layouts, new: Layouts) -> Value:
+def _batch_moved(
+    b: Builder, sizes: RuntimeSizes, value: Value, old: Layouts, new: Layouts
+) -> Value:
     """`value` as [before, batch, rest], where `old` and `new` have those first two axes."""
     for front in old, new[::-1]:
         target = b.Concat(sizes.shape(front), b.constant([-1]), axis=0)
@@ -154,17 +156,14 @@ def _keep_batch_frozen(b: Builder, sizes: RuntimeSizes, node: Node, layouts: Lay
     """What the model computes from a shape, it has to compute as it did for one batch."""
     if not any(layout.has_batch for layout in layouts):
         return
-    uses, shape = node.output.uses, b.Shape(node.operands[0])
-    entries = {}
-    for axis, layout in enumerate(layouts):
-        if layout.has_batch:
-            entries[axis] = sizes.of(layout.frozen_batch)
+    entries = {a: sizes.of(own.frozen_batch) for a, own in enumerate(layouts) if own.has_batch}
+    node.set_input(0, sizes.with_entries(b.Shape(node.operands[0]), len(layouts), entries))
     if node.is_op("Size"):
-        frozen = b.ReduceProd(sizes.with_entries(shape, len(layouts), entries), keepdims=0)
+        node.op_type, node.attributes = "ReduceProd", {"keepdims": 0}
     else:
-        axes = np.arange(len(layouts))[node.get("start", 0) : node.get("end")]
-        frozen = b.Gather(sizes.with_entries(shape, len(layouts), entries), axes)
-    node.output.replace_uses(frozen, uses)
+        axes = np.arange(len(layouts), dtype=np.int64)[node.get("start", 0) : node.get("end")]
+        node.op_type, node.attributes = "Gather", {}
+        node.set_input(1, b.constant(axes))
 
 
 def _has_sizes(resize: Node) -> bool:
