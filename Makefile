@@ -4,14 +4,19 @@ BIN := $(VENV)/bin
 # These two need torch, which the other targets do without.
 KERAS_VENV ?= .venv-keras
 BENCH_VENV ?= .venv-benchmarks
+# OpenCV 4 and 5 are one package, so 4 needs an environment of its own.
+OPENCV4_VENV ?= .venv-opencv4
 
-.PHONY: test test-keras lint demo docs
+.PHONY: test test-keras test-opencv4 lint demo docs
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -n auto
 
 test-keras: $(KERAS_VENV)/installed
 	$(KERAS_VENV)/bin/pytest -q tests/keras_import
+
+test-opencv4: $(OPENCV4_VENV)/installed
+	$(OPENCV4_VENV)/bin/pytest -q tests/targets -k opencv
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -26,6 +31,13 @@ demo: $(VENV)/installed
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate_pass_reference.py > docs/passes.md
 
+benchmark-targets: $(BENCH_VENV)/installed $(OPENCV4_VENV)/installed
+	$(BENCH_VENV)/bin/pip install -q -e ".[openvino,opencv,tract]"
+	$(BENCH_VENV)/bin/python benchmarks/targets.py matrix
+	$(BENCH_VENV)/bin/python benchmarks/targets.py node-tests
+	$(OPENCV4_VENV)/bin/python benchmarks/targets.py matrix --runtimes opencv --corpus build/benchmarks/corpus
+	$(OPENCV4_VENV)/bin/python benchmarks/targets.py node-tests --runtimes opencv
+
 # benchmark-nodes, benchmark-latency or benchmark-cost
 benchmark-%: $(BENCH_VENV)/installed
 	$(BENCH_VENV)/bin/python benchmarks/run.py $*
@@ -38,6 +50,11 @@ $(VENV)/installed: pyproject.toml
 $(KERAS_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(KERAS_VENV)
 	$(KERAS_VENV)/bin/pip install -q -e ".[keras]" torch==2.13.0 hypothesis pytest
+	touch $@
+
+$(OPENCV4_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(OPENCV4_VENV)
+	$(OPENCV4_VENV)/bin/pip install -q -e . "opencv-python-headless<5" hypothesis pytest
 	touch $@
 
 $(BENCH_VENV)/installed: pyproject.toml benchmarks/requirements.txt
