@@ -84,7 +84,7 @@ class Runner:
 
     def fetch(self, feeds: Feeds, tensors: Sequence[str | Value]) -> list[Any]:
         """Any tensors of the main graph, given by name or as the values that they then were."""
-        names = [self._snapshot.names[t] if isinstance(t, Value) else t for t in tensors]
+        names = [self.name_of(t) if isinstance(t, Value) else t for t in tensors]
         inner = tuple(sorted(set(names) - {output.name for output in self.outputs}))
         found = self._loaded(inner).run(as_arrays(feeds), names, self._seconds, None)
         return [found[name] for name in names]
@@ -148,6 +148,14 @@ class Runner:
             expose: The names of inner tensors, which become outputs too.
         """
         return self._open_local(expose, options).native
+
+    def name_of(self, value: Value) -> str:
+        """The unique name that a value of the model had when this was made."""
+        return self._snapshot.names[value]
+
+    def to_model(self) -> Model:
+        """A new model as the old one was, with the names of `name_of`. They share weights."""
+        return self._snapshot.to_model()
 
     def close(self) -> None:
         """Free the runtime's memory. The next run loads the model again."""

@@ -22,6 +22,7 @@ from onnxpass.errors import FileError
 from onnxpass.io.lower import lower
 from onnxpass.ir.module import Module
 from onnxpass.ir.tensors import Tensor
+from onnxpass.model import Model, lift_model
 
 # A runtime can map a tensor that starts on a page, which is worth the padding for a large one.
 _PAGE_BYTES = 4096
@@ -68,11 +69,18 @@ class Snapshot:
         self.nbytes = self._lowered.nbytes
         self._folder: _Folder | None = None
         self._weight_files: set[ScratchFile] = set()
+        self._unplaced = b""
+        """The proto from before its weights were pointed at files."""
 
     @property
     def has_weight_files(self) -> bool:
         """Whether the model can be loaded only from `write`'s file, and not from `serialize`."""
         return bool(self._lowered.stubs)
+
+    def to_model(self) -> Model:
+        """A new model that is as this one was, and shares its weights."""
+        proto = onnx.ModelProto.FromString(self._unplaced or self.serialize())
+        return lift_model(proto, self._lowered.tensor)
 
     def serialize(self, expose: Sequence[str] = ()) -> bytes:
         """The model without its large weights, and with these tensors as further outputs."""
@@ -100,6 +108,7 @@ class Snapshot:
     def _write_weights(self, folder: _Folder) -> None:
         if not self.has_weight_files:
             return
+        self._unplaced = self._unplaced or self.serialize()
         own = ScratchFile(folder, ".data")
         with own.path.open("wb", buffering=_LARGE_BYTES) as stream:
             written: dict[Tensor, tuple[weakref.ref[ScratchFile], int]] = {}

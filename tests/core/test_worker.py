@@ -172,6 +172,7 @@ def test_snapshots_share_their_weights_and_take_them_along():
     first.run(feeds), second.run(feeds)
     assert first._snapshot._weight_files == second._snapshot._weight_files
     (path,) = [file.path for file in first._snapshot._weight_files]
+    assert Runner(first.to_model()).run(feeds)["y"][0, 0] == 32
     del first
     second.close()
     assert second.run(feeds)["y"][0, 0] == 32

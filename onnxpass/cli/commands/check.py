@@ -10,7 +10,8 @@ from dataclasses import asdict
 
 from onnxpass.cli.output import add_json_flag, emit
 from onnxpass.cli.running import add_custom_ops_flag
-from onnxpass.inspection.faults import check, render_faults
+from onnxpass.inspection.faults import check
+from onnxpass.report.faults import render_faults
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

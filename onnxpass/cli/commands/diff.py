@@ -9,7 +9,8 @@ import argparse
 
 from onnxpass.cli.output import add_json_flag, emit
 from onnxpass.cli.running import add_custom_ops_flag, add_feeds_flag, add_tolerance_flags
-from onnxpass.inspection.difference import diff, render_diff
+from onnxpass.inspection.difference import diff
+from onnxpass.report.difference import render_diff
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
