@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from onnxpass import Context, Model, Pass
+from onnxpass import Context, Model, Node, Pass
 from onnxpass_passes.cleanup import InlineFunctions, Simplify
+from onnxpass_passes.common.portability import harms_some_runtime, is_too_new
 from onnxpass_passes.fuse import Fuse
 from onnxpass_passes.legalize import ConvertOpset
 from onnxpass_passes.speed import Tune
@@ -40,9 +41,14 @@ class Optimize(Pass):
         if self.target == "onnxruntime":
             context.run(Tune())
             return
-        context.run(InlineFunctions(), Simplify())
-        # Each reaches its own fixed point, so one that changes nothing ends the work.
-        for _ in range(_MAX_ROUNDS):
-            if not (context.run(Fuse()) and context.run(Simplify())):
-                break
+        with context.refusing(self._objection):
+            context.run(InlineFunctions(), Simplify())
+            # Each reaches its own fixed point, so one that changes nothing ends the work.
+            for _ in range(_MAX_ROUNDS):
+                if not (context.run(Fuse()) and context.run(Simplify())):
+                    break
         model.refresh_annotations(only_stale=True)
+
+    def _objection(self, node: Node) -> str | None:
+        """Without a target, the result has to suit every runtime that the original suited."""
+        return harms_some_runtime(node) or (is_too_new(node) if self.opset is None else None)
