@@ -111,12 +111,17 @@ def test_the_same_opset_changes_nothing():
 @pytest.mark.parametrize(
     ("node", "message"),
     [
-        ("y = Trilu(x)", "Trilu 'culprit' to opset 11: that opset has no such op"),
-        ("y = Unsqueeze(x, axes)", "Unsqueeze 'culprit' to opset 11: .*constant"),
+        (
+            "y = BitwiseAnd(axes, axes)",
+            "BitwiseAnd 'culprit' to opset 11: that opset has no such op",
+        ),
+        ("y = ReduceSum(x, axes)", "ReduceSum 'culprit' to opset 11: .*constant"),
     ],
 )
 def test_refusal_names_the_node_and_changes_nothing(node, message):
-    model = parse_model(f"g (float[N,3] x, int64[0] axes) => (float[?,?] y) {{ [culprit] {node} }}")
+    model = parse_model(
+        f"g (float[N,3] x, int64[1] axes) => (double[?,?] z) {{ [culprit] {node} d = Cast<to=11>(y) z = Flatten(d) }}"
+    )
     before = model.to_proto()
     with pytest.raises(PassError, match=message):
         onnxpass.run(model, "convert_opset(version=11)")

@@ -1,0 +1,128 @@
+"""Making nodes compute in another element type, with Casts only where a region of them ends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from onnxpass import Builder, DType, Node, Tensor, Value, ops
+from onnxpass.ops import TypeConstraint
+from onnxpass_passes.common.promotion import convert_exactly, holds_exactly
+from onnxpass_passes.common.ranges import Ranges, limits, whole_numbers
+from onnxpass_passes.common.values import producer
+
+ANY_TYPE = ("Cast", "Shape", "Size")
+"""Ops that take every type alike, so that converting their operand would gain nothing."""
+
+
+def constraints_with(node: Node, dtype: DType) -> list[TypeConstraint]:
+    """The type constraints of `node` whose operands are all of this type."""
+    if node.bodies or node.has_references or node.is_op("BitCast", "CastLike", *ANY_TYPE):
+        return []
+    if not all(value.dtype for value in (*node.operands, *node.results)):
+        return []
+    return [
+        constraint
+        for constraint in ops.type_constraints(node)
+        if {value.dtype for value in operands_of(node, constraint)} == {dtype}
+    ]
+
+
+def operands_of(node: Node, constraint: TypeConstraint) -> list[Value]:
+    """The operands that a type constraint binds."""
+    return [value for slot in constraint.operands if (value := node.inputs[slot])]
+
+
+class Retyper:
+    """Rebuilds nodes in other types. It remembers each conversion, so that none is made twice."""
+
+    def __init__(self, ranges: Ranges | None = None) -> None:
+        self.ranges = ranges or Ranges()
+        self._copies: dict[tuple[Value, DType], Value] = {}
+        self._originals: dict[Value, Value] = {}
+
+    def plan(self, nodes: Iterable[Node], old: DType, new: DType) -> dict[Node, dict[str, DType]]:
+        """For each of `nodes`, given in order, the type variables that may go from `old` to `new`.
+
+        Integers must stay the same numbers. From one float type to another, rounding may differ.
+        """
+        plan: dict[Node, dict[str, DType]] = {}
+        narrowed: set[Node] = set()
+        # Whether a node may wrap around depends on its readers, so they are decided first.
+        for node in reversed(list(nodes)):
+            for constraint in constraints_with(node, old):
+                dtypes = {**plan.get(node, {}), constraint.variable: new}
+                if new not in constraint.allowed or not ops.has_kernel(node, dtypes):
+                    continue
+                if self._computes_same(node, constraint, old, new, narrowed):
+                    plan[node] = dtypes
+                    if 0 in constraint.results:
+                        narrowed.add(node)
+        return plan
+
+    def rebuild(self, b: Builder, node: Node, dtypes: Mapping[str, DType]) -> list[Value | None]:
+        """Build `node` with these types for its type variables. The results are cast back."""
+        inputs = list(node.inputs)
+        for constraint in (c for c in ops.type_constraints(node) if c.variable in dtypes):
+            for slot, value in zip(constraint.operands, operands_of(node, constraint), strict=True):
+                inputs[slot] = self.converted(value, dtypes[constraint.variable])
+        pairs = zip(node.outputs, b.like(node, *inputs).outputs, strict=True)
+        return [old and new and self.cast_back(b, new, old.dtype) for old, new in pairs]
+
+    def cast_back(self, b: Builder, value: Value, dtype: DType) -> Value:
+        """A Cast of `value` to its former type, which readers that are rebuilt too will skip."""
+        if value.dtype in (dtype, DType.UNDEFINED):
+            return value
+        cast = b.Cast(value, to=dtype)
+        self._originals[cast] = value
+        return cast
+
+    def before_cast_back(self, value: Value) -> Value | None:
+        """What `cast_back` made `value` of, if it did."""
+        return self._originals.get(value)
+
+    def converted(self, value: Value, dtype: DType) -> Value:
+        """`value` in another type."""
+        value = self._originals.get(value, value)
+        while (cast := producer(value, "Cast")) and self._may_skip(cast, dtype):
+            value = cast.operands[0]
+        if value.dtype is dtype:
+            return value
+        known = self._copies.get((value, dtype))
+        if known is None or not known.alive:
+            # Made in the value's own scope, one copy serves the readers in every body.
+            known = self._copies[value, dtype] = _convert(Builder(value.graph), value, dtype)
+        return known
+
+    def _may_skip(self, cast: Node, dtype: DType) -> bool:
+        source, result = cast.operands[0], cast.output
+        if source.dtype is result.dtype or holds_exactly(result.dtype, source.dtype):
+            return True
+        is_whole = result.dtype.is_integer and dtype.is_integer and dtype.bits < result.dtype.bits
+        return is_whole and self.ranges.of(result).within(limits(dtype))
+
+    def _computes_same(
+        self, node: Node, constraint: TypeConstraint, old: DType, new: DType, narrowed: set[Node]
+    ) -> bool:
+        operands = operands_of(node, constraint)
+        if old.is_float:
+            arrays = (array for value in operands if (array := value.array) is not None)
+            greatest = limits(new).high
+            return new.is_float and all((abs(a[np.isfinite(a)]) <= greatest).all() for a in arrays)
+        if node.is_op("Slice") and 0 not in constraint.operands:
+            # A constant bound is clipped, since any large number means the same.
+            room = whole_numbers(new)
+            return all(v.constant or self.ranges.of(v).within(room) for v in operands)
+        return self.ranges.computes_same(node, constraint.operands, new, narrowed)
+
+
+def _convert(b: Builder, value: Value, dtype: DType) -> Value:
+    if (array := value.array) is not None:
+        if dtype.is_integer and value.dtype is DType.INT64:
+            array = np.clip(array, *limits(dtype))
+        return b.constant(array, dtype, name=value.name)
+    fill = producer(value, "ConstantOfShape")
+    if fill and (tensor := convert_exactly(fill.get("value", Tensor(np.zeros(1, "f"))), dtype)):
+        return b.like(fill, *fill.inputs, value=tensor).output
+    return b.Cast(value, to=dtype)

@@ -1,0 +1,50 @@
+"""The one library of decompositions, which `convert_opset` and all targets share.
+
+Each is an ordinary rule that states a node in other ops, at the model's own opset. None knows of a
+target: the legalizer tries them in the order below, and keeps the first whose nodes are accepted.
+"""
+
+from onnxpass_passes.legalize.decompositions import (
+    arithmetic,
+    constants,
+    definitions,
+    einsum,
+    indexing,
+    layers,
+    layout,
+    normalizations,
+    padding,
+    quantization,
+    rank,
+    resize,
+    runtime_ops,
+    types,
+)
+
+SHRINKING = constants.RULES
+"""These only take work away, so they are kept even if what remains is objected to."""
+
+AT_EDGES = (types.compute_in_int32, *rank.LOWERING)
+"""These may leave a Cast or a Reshape that is objected to, for a neighbour to remove."""
+
+LIBRARY = (
+    *constants.RULES,
+    types.merge_casts,
+    rank.merge_reshapes,
+    *layout.RULES,
+    *padding.RULES,
+    *definitions.RULES,
+    *normalizations.RULES,
+    *arithmetic.RULES,
+    *layers.RULES,
+    *indexing.RULES,
+    *einsum.RULES,
+    *resize.RULES,
+    *quantization.RULES,
+    *runtime_ops.RULES,
+    *types.RULES,
+    *rank.LOWERING,
+    constants.fold_at_any_size,
+    *arithmetic.APPROXIMATIONS,
+    *quantization.APPROXIMATIONS,
+)
