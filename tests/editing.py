@@ -35,3 +35,10 @@ def outputs(model, **feeds):
 def interface(model):
     inputs = ", ".join(f"{value.name}: {value.type}" for value in model.graph.inputs)
     return f"{inputs} -> " + ", ".join(f"{o.name}: {o.type}" for o in model.graph.outputs)
+
+
+def assert_same(actual, expected, atol=1e-5):
+    """Check that two sets of outputs agree in their names, order, shapes and values."""
+    assert list(actual) == list(expected)
+    for name, array in expected.items():
+        np.testing.assert_allclose(actual[name], array, atol=atol, strict=True, err_msg=name)

@@ -23,6 +23,7 @@ COMMANDS = {
     "optimize": "Make a model smaller or faster, and verify it",
     "run": "Run a pipeline of passes",
     "merge": "Join models in series or side by side",
+    "split": "Split a model in two at some tensors",
     "passes": "List the passes; each is also a command",
     "info": "Summarize a model",
     "print": "Show the graph as text",

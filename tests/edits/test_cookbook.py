@@ -3,7 +3,17 @@ import pytest
 
 import onnxpass
 from documents import python_blocks
-from networks import cnn, encoder, tokens, weights
+from networks import (
+    channels_last,
+    cnn,
+    decoder,
+    detector,
+    encoder,
+    prompt,
+    tokens,
+    tree_classifier,
+    weights,
+)
 from onnxpass import Builder, Model, Runner
 
 RECIPES = python_blocks("docs/cookbook.md")
@@ -20,7 +30,8 @@ def cook(tmp_path, monkeypatch):
             onnxpass.save(model, f"{name}.onnx")
         scope = {"onnxpass": onnxpass}
         exec(next(code for heading, code in RECIPES.items() if heading.startswith(title)), scope)
-        return Runner(onnxpass.load(scope["model"].to_proto()))
+        run.model = onnxpass.load(scope["model"].to_proto())
+        return Runner(run.model)
 
     return run
 
@@ -115,3 +126,82 @@ def test_embedder(cook):
     means = np.stack([hidden[0].mean(0), hidden[1, 0]])
     found = cook("Turn", minilm=model).run({"input_ids": feeds["ids"] * feeds["mask"]})
     close(found["embedding"], means / np.linalg.norm(means, axis=1, keepdims=True))
+
+
+def test_yolo(cook):
+    # Halving an image of doubled pixels is exact, and leaves a border of 4 above and below.
+    small = np.random.default_rng(0).integers(0, 256, (2, 8, 16, 3), np.uint8)
+    found = cook("Run YOLO", yolo=detector()).run({"images": small.repeat(2, 1).repeat(2, 2)})
+    assert list(found) == ["count", "boxes", "scores", "classes"]
+    boxed = np.pad(small[..., ::-1], [(0, 0), (4, 4), (0, 0), (0, 0)], constant_values=114)
+    raw = Runner(detector()).run({"images": boxed.transpose(0, 3, 1, 2) / np.float32(255)})
+
+    def iou(a, b):
+        shared = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).clip(0).prod()
+        return shared / ((a[2:] - a[:2]).prod() + (b[2:] - b[:2]).prod() - shared)
+
+    for image, table in enumerate(raw["output0"]):
+        boxes = np.concatenate([table[:2] - table[2:4] / 2, table[:2] + table[2:4] / 2]).T
+        kept = []
+        for (label, anchor), score in sorted(np.ndenumerate(table[4:]), key=lambda item: -item[1]):
+            rivals = (box for box, _, other in kept if other == label)
+            if score > 0.25 and all(iou(box, boxes[anchor]) <= 0.45 for box in rivals):
+                kept.append((boxes[anchor], score, label))
+        count = found["count"][image]
+        assert 0 < count == len(kept) < (table[4:] > 0.25).sum()
+        boxes, scores, labels = map(np.array, zip(*kept, strict=True))
+        close(found["boxes"][image, :count], (boxes - [0, 4, 0, 4]) * 2)
+        close(found["scores"][image, :count], scores)
+        close(found["classes"][image, :count], labels)
+
+
+def test_one_decoder(cook):
+    runner = cook("Make one decoder", prefill=decoder(cache=False), decode=decoder())
+    whole, start = prompt(4), prompt(4, past=0)
+    start |= {name: array[:, :3] for name, array in whole.items()}
+    first = runner.run({**start, "use_cache": np.array([False])})
+    step = {k.replace("present", "past_key_values"): v for k, v in first.items() if k != "logits"}
+    step |= {name: array if "mask" in name else array[:, 3:] for name, array in whole.items()}
+    last = runner.run({**step, "use_cache": np.array([True])})
+    close(last["logits"], Runner(decoder(cache=False)).run(whole)["logits"][:, 3:])
+
+
+def test_no_cache(cook):
+    found = cook("Take the KV", decode=decoder()).run(prompt(3))
+    assert list(found) == ["logits"]
+    close(found["logits"], Runner(decoder(cache=False)).run(prompt(3))["logits"])
+
+
+def test_static_cache(cook):
+    runner, whole = cook("Fix the length", decode=decoder()), prompt(8, batch=1)
+    assert all(isinstance(size, int) for spec in runner.outputs for size in spec.type.shape)
+    expected = Runner(decoder(cache=False)).run(whole)["logits"]
+    feeds = {name: np.zeros_like(array) for name, array in prompt(1, past=7, batch=1).items()}
+    for step in range(8):
+        feeds["attention_mask"][:, 7 - step] = 1
+        feeds |= {name: whole[name][:, [step]] for name in ("input_ids", "position_ids")}
+        found = runner.run(feeds)
+        close(found.pop("logits"), expected[:, [step]])
+        feeds |= {k.replace("present", "past_key_values"): v for k, v in found.items()}
+
+
+def test_layout(cook):
+    x = np.random.default_rng(0).standard_normal((2, 6, 10, 3), np.float32)
+    found = cook("Go from", nhwc=channels_last()).run({"input_1:0": x.transpose(0, 3, 1, 2)})
+    expected = Runner(channels_last()).run({"input_1:0": x})["Identity:0"]
+    close(found["Identity:0"], expected.transpose(0, 3, 1, 2))
+    assert "Transpose" not in cook.model.op_counts()
+
+
+def test_plugin(cook):
+    cook("Swap in", yolo=detector())
+    assert cook.model.op_counts()["acme.SiLU"] == 1
+    edit = 'replace(op_types=["SiLU"], expression="_ * Sigmoid(_)")'
+    onnxpass.run(cook.model, edit, verify=False)
+    feeds = {"images": np.random.default_rng(0).random((1, 3, 16, 16), np.float32)}
+    close(Runner(cook.model).run(feeds)["output0"], Runner(detector()).run(feeds)["output0"])
+
+
+def test_zipmap(cook):
+    found = cook("Remove the ZipMap", sklearn=tree_classifier()).run({"x": np.float32([[1, 0]])})
+    assert found["output_probability"].tolist() == [[0, 0, 1]]

@@ -56,7 +56,7 @@ def test_rename_to_a_name_that_a_body_uses():
         ('replace_weights(weights={"w": [1, 2, 3]})', "Mul 'y' would get"),
         ('replace_weights(weights={"d": [1]})', "no dense weight"),
         ('set_attributes(node="leak", attributes={"alfa": 1})', "Did you mean 'alpha'"),
-        ('set_metadata(remove=["k"])', "no key 'k'"),
+        ('set_metadata(remove=["k"])', "no metadata key 'k'"),
     ],
 )
 def test_what_cannot_be_done_is_named(pair, pipeline, message):
@@ -201,3 +201,51 @@ def test_a_weight_goes_out_and_comes_back_changed(pair, tmp_path, monkeypatch):
     assert outputs(edited(pair, 'replace_weights(weights={"w": "w.npy"})'), a=A, b=B)["y"] == [
         [20, -80]
     ]
+
+
+def test_weights_go_out_and_come_back_by_a_pattern_that_stays_in_its_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = parse_model(
+        "g (float[1] x) => (float[1] y) <float[1] a = {2}, float[1] b = {3}> { p = Mul(x, a) y = Add(p, b) }"
+    )
+    model.value("b").name = "../b"
+    refused(model, 'export_weights(files={"*": "w.npy"})', "one file")
+    edited(model, 'export_weights(files={"*": "*.npy"})')
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["__b.npy", "a.npy"]
+    np.save("__b.npy", [5.0])
+    assert outputs(edited(model, 'replace_weights(weights={"*": "*.npy"})'), x=[1]) == {"y": [7]}
+
+
+@pytest.mark.parametrize("weights", ["", "<float[2] w = {2, 3}, float[2] unread = {0, 0}>"])
+def test_remove_all_inputs_that_have_a_default(weights):
+    inputs = "float[2] x, float[2] w, float[2] unread"
+    model = parse_model(f"g ({inputs}) => (float[2] y) {weights} {{ y = Mul(x, w) }}")
+    model = edited(model, "remove_inputs(defaults=True)")
+    assert len(model.graph.inputs) == (1 if weights else 3)
+    if weights:
+        assert outputs(model, x=[1, 2]) == {"y": [2, 6]}
+
+
+CACHE = """g (float[N] x, float[N] "past.0.key", float[N] "past.1.key") => (float[N] y, float[N] "present.0", float[N] "present.1") {
+  [add0] "present.0" = Add(x, "past.0.key")  [add1] "present.1" = Add(x, "past.1.key")  sum = Add("present.0", "present.1")  y = Neg(sum) }"""
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "names"),
+    [
+        ('rename(names={"past.*.key": "k_*", "past.1.key": "last", "N*": "batch*"})', "x k_0 last y present.0 present.1"),
+        ('prune_outputs(drop=["present*"])', "x past.0.key past.1.key y"),
+        ('prune_outputs(keep=["*1", "*"])', "x past.0.key past.1.key present.1 y present.0"),
+        ('reorder(inputs=["past*"], outputs=["*.1"])', "past.0.key past.1.key x present.1 y present.0"),
+        ('add_outputs(tensors=["*"], names={"s*": "S*"})', "x past.0.key past.1.key y present.0 present.1 Sum"),
+        ('bind_inputs(values={"past*": [1]})', "x y present.0 present.1"),
+        ('derive_inputs(inputs={"past*": "zeros_like(x)"})', "x y present.0 present.1"),
+        ('add_inputs(inputs={"t0": "bool[]", "t1": "bool[]"}), remove_inputs(names=["t*"])', "x past.0.key past.1.key y present.0 present.1"),
+        ('cut(inputs=["present*"], outputs=["s*"])', "present.0 present.1 sum"),
+        ('cut(outputs=["add*"])', "x past.0.key past.1.key present.0 present.1"),
+    ],
+)  # fmt: skip
+def test_options_take_patterns(pipeline, names):
+    graph = edited(parse_model(CACHE), pipeline).graph
+    assert [item.name for item in (*graph.inputs, *graph.outputs)] == names.split()
+    refused(parse_model(CACHE), pipeline.replace("*", "*!"), "matches")

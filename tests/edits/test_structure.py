@@ -3,11 +3,12 @@ import pytest
 
 import onnxpass
 from editing import edited, interface, outputs, refused
-from networks import encoder, tokens
+from networks import encoder, tokens, tree_classifier
 from onnxpass import OnnxpassWarning, Runner
 from onnxpass.cli import main
 from onnxpass.testing import parse_model
-from onnxpass_passes import Merge
+from onnxpass_passes import Append, Merge
+from onnxpass_passes.edit.expression import Expressions
 
 CHAIN = """g (float[N,2] x) => (float[N,2] y) <float two = {2}> {
   [double] a = Mul(x, two)  [drop] b = Dropout(a)  [negate] c = Neg(b)  [sum] y = Add(c, x) }"""
@@ -67,6 +68,11 @@ def test_a_cut_reaches_what_a_body_captures():
         ('insert(tensor="y", expression="Cast(_, to=\'int32\')[:, ::-1]")', {"y": [[-2, -1]]}),
         ('replace(node="negate", expression="_ * x")', {"y": [[3, 10]]}),
         ('replace(node="sum", expression="Clip(_, -3, 0)")', {"y": [[-2, -3]]}),
+        ('replace(op_types=["Mul", "Add"], expression="_ - _1")', {"y": [[0, -2]]}),
+        ('replace(node="d*", expression="HardSwish(_ + 3)")', {"y": [[-6, -6]]}),
+        ('replace(node="*", expression="_")', {"y": [[1, 2]]}),
+        ('insert(tensor="*", expression="_ + 1", before=["negate", "y"])', {"y": [[-1, -2]]}),
+        ('remove_nodes(names=["double", "neg*"])', {"y": [[2, 4]]}),
     ],
 )
 def test_by_value(chain, pipeline, expected):
@@ -79,6 +85,8 @@ def test_by_value(chain, pipeline, expected):
         ('cut(inputs=["c"], outputs=["a"])', "do not need 'c'"),
         ("drop_last(count=4)", "from 1 to 3"),
         ('remove_nodes(op_types=["Drop"])', "Did you mean 'Dropout'"),
+        ('replace(op_types=["Neg"])', "needs an expression"),
+        ('replace(op_types=["Mul", "Neg"], expression="_ + b")', "'b' is computed from what"),
         ('remove_nodes(names=["double"], mode="drop")', "nothing would be left"),
         ('append(outputs={"y": "a"}, keep=True)', "named 'y'"),
         ('append(outputs={"p": "Sofmax(y)"})', "Did you mean 'Softmax'"),
@@ -105,6 +113,82 @@ def test_softmax_means_the_last_axis_and_a_second_one_gets_a_warning(opset):
     }
     with pytest.warns(OnnxpassWarning, match="Softmax on a Softmax"):
         edited(model, 'append(outputs={"q": "Softmax(p)"})')
+
+
+def test_an_edit_that_breaks_a_node_is_refused_without_verification_too():
+    text = (
+        "g (float[N,3,8,6] x) => (float[N,1,8,6] y) <float[1,3,1,1] w = {1,2,3}> { y = Conv(x, w) }"
+    )
+    for verify in True, False:
+        edit = 'insert(tensor="x", expression="Transpose(_, perm=[0, 2, 3, 1])")'
+        refused(parse_model(text), edit, "Conv 'y' would get", verify=verify)
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        'replace(node="negate", expression="_")',
+        'insert(tensor="c", expression="-_")',
+        'remove_nodes(names=["negate"])',
+    ],
+)
+@pytest.mark.xfail(reason="not in the framework yet")
+def test_the_verdict_says_what_was_compared_and_how_far_outputs_moved(chain, pipeline):
+    verdict = str(onnxpass.run(chain, pipeline).verdict)
+    assert "the original, run in pieces around" in verdict
+    assert "'y' moved" in verdict
+
+
+def test_a_wrong_connection_at_one_of_several_places_fails(chain, monkeypatch):
+    monkeypatch.setattr(Expressions, "replaced", lambda *_: None)
+    refused(
+        chain, 'replace(op_types=["Dropout", "Neg"], expression="_ + 1")', "verification failed"
+    )
+
+
+def test_set_attributes_of_several_nodes():
+    text = "g (float[2] x) => (float[2] y) { [leak0] a = LeakyRelu(x)  [leak1] y = LeakyRelu(a) }"
+    model = edited(parse_model(text), 'set_attributes(node="leak*", attributes={"alpha": 0.5})')
+    assert outputs(model, x=[-8, 1]) == {"y": [-2, 1]}
+
+
+def test_zipmap_can_be_bypassed():
+    model = edited(tree_classifier(), 'remove_nodes(op_types=["ZipMap"])')
+    assert outputs(model, x=[[1, 0]])["output_probability"] == [[0, 0, 1]]
+
+
+@pytest.mark.parametrize("label", ["ArgMax(x, keepdims=0)", "output_label // 2"])
+def test_an_appended_classical_op_gets_an_opset_that_has_its_attributes(label):
+    model = tree_classifier() if "label" in label else parse_model(CHAIN)
+    text = f'LabelEncoder({label}, keys_int64s=[0, 1], values_strings=["cat", "dog"], domain="ai.onnx.ml")'
+    assert outputs(edited(model, Append({"label": text})), x=[[1, 3]]) == {"label": ["dog"]}
+
+
+def test_a_number_that_is_also_a_name_gets_a_warning():
+    def model():
+        return parse_model(
+            'g (float[2] x) => (float[2] "1329") { "0" = Neg(x)  "1329" = Relu("0") }'
+        )
+
+    with pytest.warns(OnnxpassWarning, match=r't\("1329"\)'):
+        edited(model(), Append({"doubled": "1329 * 2"}))
+    refused(model(), Append({"p": "Softmax(1329)"}), r't\("1329"\)')
+    assert not onnxpass.run(model(), Append({"p": 'Concat(t("1329"), x[0:], axis=0)'})).warnings
+
+
+def test_merge_trees_of_two_ml_opsets():
+    def tree(name, version):
+        return parse_model(f"""<ir_version: 8, opset_import: ["" : 17, "ai.onnx.ml" : {version}]>
+          g (float[N,1] x) => (float[N,1] {name}) {{
+            {name} = ai.onnx.ml.TreeEnsembleRegressor <n_targets = 1, nodes_treeids = [0,0,0],
+              nodes_nodeids = [0,1,2], nodes_featureids = [0,0,0], nodes_values = [0.0,0.0,0.0],
+              nodes_modes = ["BRANCH_LEQ","LEAF","LEAF"], nodes_truenodeids = [1,0,0],
+              nodes_falsenodeids = [2,0,0], target_treeids = [0,0], target_nodeids = [1,2],
+              target_ids = [0,0], target_weights = [10.0,20.0]> (x) }}""")
+
+    for versions in (1, 3), (3, 1):
+        merged = edited(tree("a", versions[0]), Merge([tree("b", versions[1])], share=["x"]))
+        assert outputs(merged, x=[[-1], [1]]) == {"a": [[10], [20]], "b": [[10], [20]]}
 
 
 def first(opset=11):

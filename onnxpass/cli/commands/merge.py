@@ -1,4 +1,4 @@
-"""Join models, each after those before it or beside them.
+"""Join models, each after those before it or beside them, or as the two sides of a switch.
 
 Opsets and IR versions are raised to the highest. The result is verified against running the
 models in turn.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 
 from onnxpass.cli.transform import add_transform_flags, transform
+from onnxpass.cli.words import Reader
 from onnxpass.errors import UsageError
 from onnxpass.pipeline.registry import registry
 
@@ -32,6 +33,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--cast", action="store_true", help="cast where dtypes do not fit")
     parser.add_argument("--keep", action="store_true", help="keep connected outputs as outputs")
+    parser.add_argument(
+        "--switch",
+        default="",
+        metavar="INPUT",
+        help="add this bool[1] input, and run only one of two models: the second if it is true",
+    )
     add_transform_flags(parser)
 
 
@@ -39,10 +46,20 @@ def execute(args: argparse.Namespace) -> int:
     """Run the command."""
     connect: dict[str, list[str]] = {}
     for word in args.connect:
-        output, equals, name = word.partition("=")
-        if not equals:
-            raise UsageError(f"--connect takes OUTPUT=INPUT, not {word!r}")
-        connect.setdefault(output, []).append(name)
+        try:
+            pairs = Reader().pairs(word)
+        except ValueError:
+            raise UsageError(f"--connect takes OUTPUT=INPUT, not {word!r}") from None
+        for output, name in pairs:
+            connect.setdefault(output, []).append(name)
     first, *others = args.models
-    options = {"connect": connect, "share": args.share, "cast": args.cast, "keep": args.keep}
-    return transform(args, first, registry().create("merge", models=others, **options))
+    edit = registry().create(
+        "merge",
+        models=others,
+        connect=connect,
+        share=args.share,
+        cast=args.cast,
+        keep=args.keep,
+        switch=args.switch,
+    )
+    return transform(args, first, edit)

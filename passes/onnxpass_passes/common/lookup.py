@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import networkx as nx
@@ -38,14 +38,33 @@ def select_renamed(options: Mapping[str, str], names: Iterable[str], kind: str) 
 
     So {"past.*.key": "k_*"} gives {"past.0.key": "k_0", "past.1.key": "k_1"}.
     """
-    renamed = {}
-    for name, (key, parts) in _best_keys(options, names, kind).items():
-        new = options[key]
-        if parts and new.count("*") > len(parts):
-            raise UsageError(f"{new!r} has more * than {key!r} has to fill them")
-        first, *rest = new.split("*") if parts else [new]
-        renamed[name] = first + "".join(p + text for p, text in zip(parts, rest, strict=False))
-    return renamed
+    return {
+        name: filled(options[key], parts)
+        for name, (key, parts) in _best_keys(options, names, kind).items()
+    }
+
+
+def filled(template: str, parts: Sequence[str]) -> str:
+    """`template` with each `*` replaced by what a pattern matched. With no parts it is a name."""
+    if not parts:
+        return template
+    first, *rest = template.split("*")
+    if len(rest) > len(parts):
+        raise UsageError(f"{template!r} has more * than its pattern has to fill them")
+    return first + "".join(part + text for part, text in zip(parts, rest, strict=False))
+
+
+def matching(pattern: str, names: Collection[str]) -> dict[str, tuple[str, ...]]:
+    """The names that `pattern` matches, if any, each with what the `*` stand for."""
+    if pattern in names:
+        return {pattern: ()}
+    if "*" not in pattern:
+        return {}
+    first, *middle, last = map(re.escape, pattern.split("*"))
+    # Atomic groups take the first place where each piece fits, so no pattern backtracks for long.
+    pieces = "".join(f"(?>(.*?){piece})" for piece in middle)
+    regex = re.compile(f"{first}{pieces}(.*){last}", re.DOTALL)
+    return {name: match.groups() for name in names if (match := regex.fullmatch(name))}
 
 
 def _best_keys(
@@ -62,18 +81,10 @@ def _best_keys(
 
 
 def _matches(pattern: str, names: Collection[str], kind: str) -> dict[str, tuple[str, ...]]:
-    if pattern in names:
-        return {pattern: ()}
-    if "*" not in pattern:
-        raise UsageError(f"the model has no {kind} {pattern!r}.{did_you_mean(pattern, names)}")
-    first, *middle, last = map(re.escape, pattern.split("*"))
-    # Atomic groups take the first place where each piece fits, so no pattern backtracks for long.
-    pieces = "".join(f"(?>(.*?){piece})" for piece in middle)
-    regex = re.compile(f"{first}{pieces}(.*){last}", re.DOTALL)
-    found = {name: match.groups() for name in names if (match := regex.fullmatch(name))}
-    if not found:
-        raise UsageError(f"no {kind} matches {pattern!r}.{did_you_mean(pattern, names)}")
-    return found
+    if found := matching(pattern, names):
+        return found
+    problem = f"no {kind} matches" if "*" in pattern else f"the model has no {kind}"
+    raise UsageError(f"{problem} {pattern!r}.{did_you_mean(pattern, names)}")
 
 
 class Lookup:
@@ -129,17 +140,59 @@ class Lookup:
         hint = did_you_mean(name, [*self._nodes, *computed])
         raise UsageError(f"the model has no node {name!r}, nor one that computes it.{hint}")
 
-    def tensor_or_node(self, name: str) -> Value | Node:
-        """The tensor of this name, or else the node."""
-        if name not in self._tensors and name not in self._nodes:
-            hint = did_you_mean(name, [*self._tensors, *self._nodes])
-            raise UsageError(f"the model has no tensor or node {name!r}.{hint}")
-        return self.tensor(name) if name in self._tensors else self.node(name)
+    def tensors(self, pattern: str, where: Callable[[Value], object] = bool) -> list[Value]:
+        """The tensor of this name, or all that match the pattern and for which `where` holds."""
+        if "*" not in pattern or pattern in self._tensors:
+            return [self.tensor(pattern)]
+        return _gathered(pattern, self._tensors, "tensor", where)
 
-    def results(self, name: str) -> list[Value]:
-        """The tensor of this name, or else the results of the node."""
-        found = self.tensor_or_node(name)
-        return [found] if isinstance(found, Value) else found.results
+    def nodes(self, pattern: str) -> list[Node]:
+        """What `node` gives for a name. A pattern matches names of nodes, or else of results."""
+        if "*" not in pattern or pattern in self._nodes or pattern in self._tensors:
+            return [self.node(pattern)]
+        if matching(pattern, self._nodes):
+            return _gathered(pattern, self._nodes, "node", bool)
+        results = _gathered(pattern, self._tensors, "node or result", lambda v: v.producer)
+        return list(dict.fromkeys(value.producer for value in results if value.producer))
+
+    def tensors_or_nodes(
+        self, pattern: str, where: Callable[[Value], object] = bool
+    ) -> Sequence[Value | Node]:
+        """What `tensors` gives, or else the nodes of this name or pattern."""
+        if pattern in self._nodes and pattern not in self._tensors:
+            return [self.node(pattern)]
+        if matching(pattern, self._tensors):
+            return self.tensors(pattern, where)
+        select([pattern], [*self._tensors, *self._nodes], "tensor or node")
+        return self.nodes(pattern)
+
+    def results(self, pattern: str, where: Callable[[Value], object] = bool) -> list[Value]:
+        """What `tensors_or_nodes` gives, with each node's results in its place."""
+        found = self.tensors_or_nodes(pattern, where)
+        return [v for item in found for v in ([item] if isinstance(item, Value) else item.results)]
+
+
+def _gathered(
+    pattern: str, known: Mapping[str, list[T]], kind: str, where: Callable[[T], object]
+) -> list[T]:
+    names = select([pattern], known, kind)
+    found = list(dict.fromkeys(item for name in names for item in known[name] if where(item)))
+    if not found:
+        raise UsageError(f"no {kind} that can be used here matches {pattern!r}, only {names[0]!r}")
+    return found
+
+
+def find_nodes(model: Model, names: Iterable[str], op_types: Iterable[str]) -> list[Node]:
+    """The nodes of the main graph and its bodies that have these names or op types, in order."""
+    lookup, every = Lookup(model), list(model.graph.walk())
+    named = {node for name in names for node in lookup.nodes(name)}
+    wanted = set(select(op_types, (node.op_type for node in every), "op type"))
+    return [node for node in every if node in named or node.op_type in wanted]
+
+
+def is_inner(value: Value) -> bool:
+    """Whether the main graph computes `value`. Only those are meant by a pattern that cuts."""
+    return value.graph.parent is None and value.producer is not None and value.constant is None
 
 
 def find_input(model: Model, name: str) -> Value:
@@ -195,6 +248,19 @@ def dependents(starts: Iterable[Value | Node], *, next_trips: bool = True) -> se
         bodies = (body for item in reached if isinstance(item, Node) for body in item.bodies)
         if next_trips:
             pending += (value for body in bodies for value in body.inputs if value not in found)
+    return found
+
+
+def ancestors(ends: Iterable[Value], stop: Callable[[Value], object] | None = None) -> set[Value]:
+    """`ends` and all that they are computed from, going no further than where `stop` holds."""
+    pending = list(ends)
+    found = set(pending)
+    while pending:
+        value = pending.pop()
+        if value.producer and not (stop and stop(value)):
+            unseen = [source for source in value.producer.dependencies if source not in found]
+            found.update(unseen)
+            pending += unseen
     return found
 
 

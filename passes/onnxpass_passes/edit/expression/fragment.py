@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -24,36 +24,42 @@ from onnxpass import (
     Value,
     remove_if_unused,
 )
-from onnxpass_passes.edit.expression.emitter import Emitter
+from onnxpass_passes.edit.expression.emitter import ML_DOMAIN, Emitter, Operand
 from onnxpass_passes.edit.expression.syntax import Expression
 from onnxpass_passes.edit.expression.translator import Translator
 
 # A constant of up to this many elements may be a setting, such as axes, so its data is passed on.
 _SETTING_SIZE = 64
 
+_Source: TypeAlias = Tensor | Type | None
+"""What a fragment knows of a tensor that it reads: its data, or else its type."""
+
 
 class Fragment:
-    """Expressions, built at the host's opset or else at the oldest one that has what they need.
+    """Expressions, built at the host's opsets or else at the oldest that have what they need.
 
-    An expression reads `reads`, and otherwise the results of earlier ones by their labels. With
-    `several`, one may have several results. `dtypes` has results cast, by label.
+    An expression reads `reads`, which are tensors of the host or plain data, and otherwise the
+    results of earlier ones by their labels. With `results`, one may have several, and a custom op
+    has that many by default. `dtypes` has results cast, by label.
     """
 
     def __init__(
         self,
         host: Model,
         expressions: Mapping[str, Expression],
-        reads: Mapping[str, Value],
-        *,
-        several: bool = False,
+        reads: Mapping[str, Operand],
+        results: int | None = None,
         dtypes: Mapping[str, DType] | None = None,
     ) -> None:
-        self._expressions, self._several, self._dtypes = expressions, several, dtypes or {}
-        self._domains = host.opsets
-        self._sources = {name: _source(value) for name, value in reads.items()}
-        self.inputs = [name for name, item in self._sources.items() if not isinstance(item, Tensor)]
-        """The names of the reads whose data `run` needs."""
-        self.model = self._build_at_oldest_opset(host.opset)
+        self._expressions, self._results, self._dtypes = expressions, results, dtypes or {}
+        self._reads = {name: item for name, item in reads.items() if isinstance(item, Value)}
+        self._data = {name: item for name, item in reads.items() if name not in self._reads}
+        self._sources = _sources(self._reads)
+        self.tensors = list(self._reads.values())
+        """All tensors of the host that the expressions read."""
+        self.inputs = _varying(self._reads, self._sources)
+        """Those of `tensors` whose data `compute` takes."""
+        self.model = self._build_at_oldest_opsets(host.opsets)
 
     @property
     def types(self) -> list[Type | None]:
@@ -63,67 +69,88 @@ class Fragment:
     @property
     def description(self) -> str:
         """The expressions, for a message."""
-        return ", ".join(expression.quote() for expression in self._expressions.values())
+        quotes = list(dict.fromkeys(item.quote() for item in self._expressions.values()))
+        return ", ".join(quotes if len(quotes) <= 3 else [*quotes[:3], "..."])
 
-    def copy_into(self, graph: Graph, reads: Mapping[str, Value]) -> list[Value]:
-        """Add the nodes to a graph of this fragment's opset, and return the results."""
-        if self.model.opsets.keys() - graph.opsets.keys():
-            added = {k: v for k, v in self.model.opsets.items() if k not in graph.opsets}
-            graph.module.opsets = {**graph.module.opsets, **added}
-        return Builder(graph).inline(self.model.graph, [reads[name] for name in self.inputs])
+    def copy_into(self, graph: Graph, current: Callable[[Value], Value]) -> list[Value]:
+        """Add the nodes to a graph, reading `current(value)` for each tensor. Gives the results."""
+        reads = {name: current(value) for name, value in self._reads.items()}
+        sources = _sources(reads)
+        # The opset may have risen, and what is read may have been given another type.
+        model = self._build(graph.opsets, sources)
+        return Builder(graph).inline(model.graph, _varying(reads, sources))
 
-    def run(self, arrays: Mapping[str, Any], runtime: Runtime) -> list[Any]:
+    def compute(self, runtime: Runtime, arrays: list[Any]) -> list[Any]:
         """The results for these values of `inputs`, from a model built anew for their shapes."""
         sources = dict(self._sources)
-        for name in self.inputs:
-            array, known = arrays[name], sources[name]
-            if isinstance(array, np.ndarray) and isinstance(known, TensorType):
-                sources[name] = TensorType(known.dtype, array.shape)
-        model = self._build(self.model.opset, sources)
-        feeds = {f"input{slot}": arrays[name] for slot, name in enumerate(self.inputs)}
+        names = [name for name, source in sources.items() if not isinstance(source, Tensor)]
+        for name, array in zip(names, arrays, strict=True):
+            if isinstance(array, np.ndarray):
+                sources[name] = TensorType.of(array.dtype, array.shape)
+        model = self._build(self.model.opsets, sources)
+        feeds = {f"input{slot}": array for slot, array in enumerate(arrays)}
         return list(Runner(model, runtime).run(feeds).values())
 
-    def _build_at_oldest_opset(self, opset: int) -> Model:
+    def _build_at_oldest_opsets(self, opsets: Mapping[str, int]) -> Model:
+        if not any(ML_DOMAIN in expression.domains for expression in self._expressions.values()):
+            return self._build_at_oldest_opset(opsets)
+        newest = onnx.defs.onnx_ml_opset_version()
+        for version in range(opsets.get(ML_DOMAIN, 1), newest):
+            with contextlib.suppress(UsageError):
+                return self._build_at_oldest_opset({**opsets, ML_DOMAIN: version})
+        return self._build_at_oldest_opset({**opsets, ML_DOMAIN: newest})
+
+    def _build_at_oldest_opset(self, opsets: Mapping[str, int]) -> Model:
         newest = onnx.defs.onnx_opset_version()
         with contextlib.suppress(UsageError):
-            return self._build(opset, self._sources)
+            return self._build(opsets, self._sources)
         # What fails at the newest opset is a mistake, and no matter of versions.
-        at_newest = self._build(newest, self._sources)
+        at_newest = self._build({**opsets, "": newest}, self._sources)
         # onnxruntime runs no opset before 7.
-        for version in range(max(opset + 1, 7), newest):
+        for version in range(max(opsets.get("", 0) + 1, 7), newest):
             with contextlib.suppress(UsageError):
-                return self._build(version, self._sources)
+                return self._build({**opsets, "": version}, self._sources)
         return at_newest
 
-    def _build(self, opset: int, sources: Mapping[str, Tensor | Type | None]) -> Model:
-        model = Model(opset)
-        model.opsets = {**self._domains, "": opset}
+    def _build(self, opsets: Mapping[str, int], sources: Mapping[str, _Source]) -> Model:
+        model = Model(opsets.get("", 0))
+        model.opsets = dict(opsets)
         b, graph = Emitter(model), model.graph
-        tensors = {
-            name: b.constant(source)
-            if isinstance(source, Tensor)
-            else graph.add_input(f"input{len(graph.inputs)}", source)
-            for name, source in sources.items()
-        }
-        translator, results = Translator(b, tensors), []
+        named: dict[str, Operand] = dict(self._data)
+        for name, source in sources.items():
+            if isinstance(source, Tensor):
+                named[name] = b.constant(source)
+            else:
+                named[name] = graph.add_input(f"input{len(graph.inputs)}", source)
+        translator, results = Translator(b, named), []
         for label, expression in self._expressions.items():
-            found = translator.results(expression)
-            if not found or (len(found) > 1 and not self._several):
+            found = translator.results(expression, self._results)
+            if not found or (len(found) > 1 and self._results is None):
                 raise UsageError(
                     f"{expression.quote()} has {len(found)} results. Pick one, as in [0]."
                 )
             if dtype := self._dtypes.get(label):
                 found = [_cast(b, found[0], dtype, label)]
-            tensors.setdefault(label, found[0])
+            named.setdefault(label, found[0])
             results += found
         graph.set_outputs([Output(f"output{slot}", value) for slot, value in enumerate(results)])
         remove_if_unused(graph.values())
         return model
 
 
-def _source(value: Value) -> Tensor | Type | None:
-    tensor = value.constant
-    return tensor if tensor and tensor.size <= _SETTING_SIZE else value.type
+def _sources(reads: Mapping[str, Value]) -> dict[str, _Source]:
+    return {
+        name: value.constant if _may_be_a_setting(value.constant) else value.type
+        for name, value in reads.items()
+    }
+
+
+def _may_be_a_setting(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.size <= _SETTING_SIZE
+
+
+def _varying(reads: Mapping[str, Value], sources: Mapping[str, _Source]) -> list[Value]:
+    return [value for name, value in reads.items() if not isinstance(sources[name], Tensor)]
 
 
 def _cast(b: Emitter, value: Value, dtype: DType, label: str) -> Value:

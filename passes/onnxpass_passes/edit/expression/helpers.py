@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxpass import DType, TensorType, Type, UsageError, Value
+from onnxpass import DType, UsageError, Value
 from onnxpass_passes.edit.expression.emitter import Emitter, Operand, as_array
 
 
@@ -77,14 +77,6 @@ def normalize_image(
         if np.any(numbers != neutral):
             x = b.op(op_type, x, numbers.reshape(-1, 1, 1))
     return x
-
-
-def raw_image_type(normalized: Type | None) -> TensorType | None:
-    """The uint8 image from which `normalize_image` makes a tensor of this type."""
-    if not isinstance(normalized, TensorType) or len(normalized.shape or ()) != 4:
-        return None
-    batch, channels, height, width = normalized.shape or ()
-    return TensorType(DType.UINT8, (batch, height, width, channels))
 
 
 def _dtype(name: Operand) -> DType:

@@ -21,8 +21,8 @@ def binary(b: Emitter, symbol: ast.AST, left: Operand, right: Operand) -> Operan
     kind = type(symbol)
     if kind not in _BINARY:
         raise UsageError(f"Python's {kind.__name__} is not part of the language")
-    if kind in _ON_NUMBERS and _is_number(left) and _is_number(right):
-        return _calculate(_ON_NUMBERS[kind], left, right)
+    if (number := on_numbers(symbol, left, right)) is not None:
+        return number
     dtype = common_dtype([left, right])
     if kind is ast.Div and dtype and not dtype.is_float:
         dtype = DType.FLOAT32
@@ -73,9 +73,12 @@ def _is_number(operand: Operand) -> bool:
     return isinstance(operand, int | float)
 
 
-def _calculate(function: Callable[[Any, Any], Any], left: float, right: float) -> Any:
+def on_numbers(symbol: ast.AST, left: Operand, right: Operand) -> Any:
+    """The result of arithmetic on two plain numbers, or None if this is something else."""
+    if type(symbol) not in _ON_NUMBERS or not (_is_number(left) and _is_number(right)):
+        return None
     try:
-        result = function(left, right)
+        result = _ON_NUMBERS[type(symbol)](left, right)
     except (ArithmeticError, ValueError):
         raise UsageError("the result is not a number") from None
     if isinstance(result, int) and abs(result) > 2**63:

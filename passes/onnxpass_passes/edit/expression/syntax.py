@@ -36,6 +36,25 @@ class Expression:
         self.names = list(dict.fromkeys(n for n in map(tensor_name, self.parts) if n is not None))
         """The tensors that it reads."""
 
+    @property
+    def numbers(self) -> list[str]:
+        """The numbers that stand where a tensor could, and so may be meant as its name."""
+        settings: set[ast.AST] = set()
+        for part in self.parts:
+            if isinstance(part, ast.Subscript):
+                settings.update(ast.walk(part.slice))
+            elif isinstance(part, ast.Call):
+                settings.update(inner for keyword in part.keywords for inner in ast.walk(keyword))
+        constants = (
+            p.value for p in self.parts if isinstance(p, ast.Constant) and p not in settings
+        )
+        return [str(value) for value in constants if type(value) in (int, float)]
+
+    @property
+    def domains(self) -> set[str]:
+        """The domains that its ops name."""
+        return {domain_of(part) for part in self.parts if isinstance(part, ast.Call)}
+
     def quote(self, part: ast.expr | None = None) -> str:
         """The expression or a part of it, short enough for a message."""
         text = " ".join((self.text if part is None else ast.unparse(part)).split())
@@ -81,6 +100,14 @@ def tensor_name(part: ast.expr) -> str | None:
         case ast.Call(func=ast.Name(id="t"), args=[ast.Constant(value=str(name))], keywords=[]):
             return name
     return None
+
+
+def domain_of(call: ast.Call) -> str:
+    """What a call gives as `domain=`, or the standard domain."""
+    for keyword in call.keywords:
+        if keyword.arg == "domain" and isinstance(keyword.value, ast.Constant):
+            return str(keyword.value.value)
+    return ""
 
 
 def _children(part: ast.expr) -> list[ast.expr]:

@@ -12,7 +12,7 @@ from onnxpass import UsageError, Value, did_you_mean
 from onnxpass_passes.edit.expression import indexing, operators
 from onnxpass_passes.edit.expression.emitter import Emitter, Operand
 from onnxpass_passes.edit.expression.helpers import HELPERS
-from onnxpass_passes.edit.expression.syntax import Expression, tensor_name
+from onnxpass_passes.edit.expression.syntax import Expression, domain_of, tensor_name
 
 
 class _LocatedError(UsageError):
@@ -22,14 +22,19 @@ class _LocatedError(UsageError):
 class Translator:
     """Builds expressions into one graph. A call that is written twice is built once."""
 
-    def __init__(self, emitter: Emitter, tensors: Mapping[str, Value]) -> None:
+    def __init__(self, emitter: Emitter, tensors: Mapping[str, Operand]) -> None:
         self._b, self._tensors = emitter, tensors
         self._calls: dict[str, Operand] = {}
         self._is_repeatable = True
+        self._default_outputs: dict[ast.expr, int | None] = {}
 
-    def results(self, expression: Expression) -> list[Value]:
-        """The expression's tensor, or several if it is a tuple or an op with several results."""
+    def results(self, expression: Expression, count: int | None = None) -> list[Value]:
+        """The expression's tensor, or several if it is a tuple or an op with several results.
+
+        If the whole is a custom op that does not say how many results it has, it has `count`.
+        """
         tree = expression.tree
+        self._default_outputs[tree] = count
         try:
             if isinstance(tree, ast.Tuple):
                 found = tuple(self._part(expression, item) for item in tree.elts)
@@ -71,6 +76,8 @@ class Translator:
                 key = ast.dump(part)
                 if key not in self._calls or not self._is_repeatable:
                     keywords = {str(item.arg): inner(item.value) for item in part.keywords}
+                    if b.is_custom(function, domain_of(part)) and "types" not in keywords:
+                        keywords.setdefault("outputs", self._default_outputs.get(part))
                     self._calls[key] = self._call(function, list(map(inner, part.args)), keywords)
                 return self._calls[key]
         raise UsageError("this can only stand inside an index")
@@ -95,7 +102,7 @@ class Translator:
         for argument in (*arguments, *keywords.values()):
             if isinstance(argument, tuple):
                 self._b.tensor(argument)  # Says that one result must be picked.
-        if helper := HELPERS.get(name):
+        if "domain" not in keywords and (helper := HELPERS.get(name)):
             try:
                 call = inspect.signature(helper).bind(self._b, *arguments, **keywords)
             except TypeError as error:
@@ -103,10 +110,11 @@ class Translator:
                 raise UsageError(f"{name} takes {', '.join(wanted)}: {error}") from None
             return helper(*call.args, **call.kwargs)
         if not name[0].isupper() and "domain" not in keywords:
-            ops = [name.capitalize()] * self._b.supports(name.capitalize())
+            ops = filter(self._b.supports, [name.capitalize()])
             hint = did_you_mean(name, [*ops, *HELPERS])
             raise UsageError(f"there is no op or helper {name!r}.{hint}")
         node = self._b.node(name, *arguments, **keywords)
         # Two draws of a random op are two draws, and so is all that is computed from them.
-        self._is_repeatable &= self._b.model.is_deterministic(node)
+        # A custom op is built once, so that each of its results can be picked from one node.
+        self._is_repeatable &= node.signature is None or self._b.model.is_deterministic(node)
         return node.output if node.output_count == 1 else tuple(node.results)

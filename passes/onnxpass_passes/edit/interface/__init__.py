@@ -1,13 +1,13 @@
 """Edits of a model's inputs, outputs, names, header and parameters."""
 
-from onnxpass_passes.edit.interface.derive import DeriveInputs, ImageInput
+from onnxpass_passes.edit.interface.derive import DeriveInputs
 from onnxpass_passes.edit.interface.header import SetMetadata
 from onnxpass_passes.edit.interface.inputs import AddInputs, BindInputs, RemoveInputs
+from onnxpass_passes.edit.interface.layout import AddAxis, DropAxis, TransposeIo
 from onnxpass_passes.edit.interface.outputs import AddOutputs, PruneOutputs, Reorder
 from onnxpass_passes.edit.interface.parameters import ExportWeights, ReplaceWeights, SetAttributes
 from onnxpass_passes.edit.interface.rename import Rename
 from onnxpass_passes.edit.interface.retype import Retype
-from onnxpass_passes.edit.interface.unit_axes import AddAxis, DropAxis
 
 __all__ = [
     "AddAxis",
@@ -17,7 +17,6 @@ __all__ = [
     "DeriveInputs",
     "DropAxis",
     "ExportWeights",
-    "ImageInput",
     "PruneOutputs",
     "RemoveInputs",
     "Rename",
@@ -26,4 +25,5 @@ __all__ = [
     "Retype",
     "SetAttributes",
     "SetMetadata",
+    "TransposeIo",
 ]

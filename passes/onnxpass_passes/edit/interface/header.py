@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from onnxpass import Context, Contract, Edit, Model, UsageError, did_you_mean
+from onnxpass import Context, Contract, Edit, Model, UsageError
+from onnxpass_passes.common.lookup import select
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,10 @@ class SetMetadata(Edit):
     """The model's own version number."""
 
     def apply(self, model: Model, context: Context) -> Contract:
-        for key in set(self.remove) - model.metadata.keys():
-            raise UsageError(f"the metadata has no key {key!r}.{did_you_mean(key, model.metadata)}")
+        removed = set(select(self.remove, model.metadata, "metadata key"))
         if not -(2**63) <= (self.model_version or 0) < 2**63:
             raise UsageError("model_version has to fit in 64 bits")
-        kept = {key: text for key, text in model.metadata.items() if key not in self.remove}
+        kept = {key: text for key, text in model.metadata.items() if key not in removed}
         model.metadata = {**kept, **self.entries}
         fields = {
             "producer_name": self.producer,

@@ -25,7 +25,7 @@ from onnxpass import (
     types_conflict,
 )
 from onnxpass_passes.common.interface import named_sizes, parse_type, read_array, require_free
-from onnxpass_passes.common.lookup import find_input
+from onnxpass_passes.common.lookup import find_inputs, select_with
 from onnxpass_passes.common.promotion import convert_exactly
 from onnxpass_passes.edit.expression.emitter import as_array
 from onnxpass_passes.edit.faults import readers_checked
@@ -56,11 +56,17 @@ class _Added(Contract):
 class RemoveInputs(Edit):
     """Remove inputs that nothing reads, or that have a default, which then becomes a constant."""
 
-    names: tuple[str, ...]
+    names: tuple[str, ...] = ()
     """The inputs to remove."""
+    defaults: bool = False
+    """Remove every input that has a default, as when an exporter lists all weights as inputs."""
 
     def apply(self, model: Model, context: Context) -> Contract:
-        gone = [find_input(model, name) for name in self.names]
+        if not (self.names or self.defaults):
+            raise UsageError("remove_inputs needs names or defaults")
+        gone = dict.fromkeys(find_inputs(model, self.names))
+        if self.defaults:
+            gone |= dict.fromkeys(v for v in model.graph.inputs if v.initializer is not None)
         for value in gone:
             if value.user_count and value.initializer is None:
                 raise PassError(
@@ -68,7 +74,7 @@ class RemoveInputs(Edit):
                     "bind_inputs, or compute it with derive_inputs."
                 )
         model.graph.set_inputs([value for value in model.graph.inputs if value not in gone])
-        return _Bound({v.name: v.array for v in gone if v.alive and v.array is not None})
+        return _Bound({})
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,10 @@ class BindInputs(Edit):
     """For each input a number, a nested list, an array, or the path of an .npy file."""
 
     def apply(self, model: Model, context: Context) -> Contract:
-        inputs = {find_input(model, name): given for name, given in self.values.items()}
+        known = {value.name: value for value in model.graph.inputs}
+        inputs = {
+            known[name]: data for name, data in select_with(self.values, known, "input").items()
+        }
         arrays = {value.name: _fitted(value, given) for value, given in inputs.items()}
         with readers_checked(model, inputs, "Choose a value of another shape."):
             for value in inputs:
@@ -91,6 +100,8 @@ class BindInputs(Edit):
 @dataclass(frozen=True)
 class _Bound(Contract):
     arrays: Mapping[str, Array]
+
+    compared_with = "the original, fed what is now constant"
 
     def cases(self, trial: Trial) -> Iterable[Case]:
         given = [self.new_feeds(trial, feeds) for feeds in trial.given]
@@ -123,9 +134,10 @@ def _fitted(value: Value, given: Any) -> Array:
         raise UsageError(
             f"the input {value.name!r} is {value.dtype}, which does not hold that value"
         )
-    shape = [size for size in value.shape or () if isinstance(size, int)]
-    if not array.ndim and len(shape) == value.rank:
-        array = np.broadcast_to(array, shape)
+    if not array.ndim and value.shape is not None:
+        sizes = [size for size in value.shape if isinstance(size, int)]
+        if len(sizes) == value.rank:
+            array = np.broadcast_to(array, sizes)
     if types_conflict(value.type, Tensor(array).type):
         raise PassError(
             f"the input {value.name!r} is {value.type}, not of shape {list(array.shape)}. "

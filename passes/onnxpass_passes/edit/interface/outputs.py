@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from onnxpass import Context, Contract, Edit, Model, PassError, UsageError
+from onnxpass import Context, Contract, Edit, Model, PassError, UsageError, Value
 from onnxpass_passes.cleanup import EliminateDeadNodes
 from onnxpass_passes.common.contracts import SameTensors
-from onnxpass_passes.common.interface import new_output, require_free
-from onnxpass_passes.common.lookup import Lookup, find_input, find_output
+from onnxpass_passes.common.interface import new_outputs, require_free, unused_name
+from onnxpass_passes.common.lookup import (
+    Lookup,
+    find_inputs,
+    find_outputs,
+    is_inner,
+    select_renamed,
+)
 
 
 @dataclass(frozen=True)
@@ -19,18 +25,19 @@ class PruneOutputs(Edit):
     keep: tuple[str, ...] = ()
     """Names of the outputs to keep, in the order wanted."""
     drop: tuple[str, ...] = ()
-    """Names of the outputs to drop."""
+    """Names of the outputs to drop, such as "present*"."""
 
     def apply(self, model: Model, context: Context) -> Contract:
         if bool(self.keep) == bool(self.drop):
             raise UsageError("prune_outputs takes either keep or drop")
-        outputs = {output.name: output for output in model.graph.outputs}
-        for name in self.keep + self.drop:
-            find_output(model, name)
-        kept = dict.fromkeys(self.keep) or [name for name in outputs if name not in self.drop]
+        if self.keep:
+            kept = find_outputs(model, self.keep)
+        else:
+            dropped = {output.name for output in find_outputs(model, self.drop)}
+            kept = [output for output in model.graph.outputs if output.name not in dropped]
         if not kept:
             raise PassError("prune_outputs would drop every output")
-        model.graph.set_outputs([outputs[name] for name in kept])
+        model.graph.set_outputs(kept)
         context.run(EliminateDeadNodes())
         return Contract()
 
@@ -40,16 +47,25 @@ class AddOutputs(Edit):
     """Expose inner tensors as outputs, after those that the model has."""
 
     tensors: tuple[str, ...]
-    """Names of tensors, or of nodes for their results."""
+    """Names of tensors, or of nodes for their results. "*" exposes all that are computed."""
     names: Mapping[str, str] = field(default_factory=dict)
     """Other names for the new outputs, by the tensor's."""
 
     def apply(self, model: Model, context: Context) -> Contract:
         lookup = Lookup(model)
-        values = dict.fromkeys(value for name in self.tensors for value in lookup.results(name))
-        for name in self.names.keys() - {value.name for value in values}:
-            raise UsageError(f"{name!r} in names is not among the tensors")
-        added = [new_output(model, context, v, self.names.get(v.name, v.name)) for v in values]
+        values = dict.fromkeys(
+            value
+            for pattern in self.tensors
+            for value in lookup.results(pattern, lambda v: is_inner(v) and not v.is_output)
+        )
+        names = select_renamed(self.names, (v.name for v in values), "tensor to expose named")
+        wanted: dict[str, Value] = {}
+        for value in values:
+            # Tensors that passes made may share a name, since names are settled on saving.
+            name = names.get(value.name) or unused_name(value.name, wanted)
+            if wanted.setdefault(name, value) is not value:
+                raise PassError(f"there would be two outputs named {name!r}. Rename one.")
+        added = new_outputs(model, context, wanted)
         require_free(
             model, (o.name for o in added if not (o.value.is_input and o.name == o.value.name))
         )
@@ -72,8 +88,7 @@ class Reorder(Edit):
         if not (self.inputs or self.outputs):
             raise UsageError("reorder needs inputs or outputs")
         graph = model.graph
-        first = [find_output(model, name) for name in dict.fromkeys(self.outputs)]
-        graph.set_outputs([*first, *(o for o in graph.outputs if o.name not in self.outputs)])
-        inputs = [find_input(model, name) for name in self.inputs]
-        graph.set_inputs(list(dict.fromkeys([*inputs, *graph.inputs])))
+        outputs = [*find_outputs(model, self.outputs), *graph.outputs]
+        graph.set_outputs(list({output.name: output for output in outputs}.values()))
+        graph.set_inputs(list(dict.fromkeys([*find_inputs(model, self.inputs), *graph.inputs])))
         return Contract()

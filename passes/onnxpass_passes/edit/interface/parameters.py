@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from onnxpass import (
     Contract,
     DType,
     Edit,
-    FileError,
     Model,
     Node,
     Pass,
@@ -27,12 +26,16 @@ from onnxpass import (
     TensorType,
     UsageError,
     Value,
+    excerpt,
+    ops,
+    output_file,
     remove_if_unused,
 )
-from onnxpass_passes.common.contracts import OnlyRuns, Spliced
+from onnxpass_passes.common.contracts import OnlyRuns
 from onnxpass_passes.common.interface import read_array
-from onnxpass_passes.common.lookup import Lookup
-from onnxpass_passes.edit.faults import fault, readers_checked
+from onnxpass_passes.common.lookup import Lookup, filled, matching
+from onnxpass_passes.edit.faults import readers_checked
+from onnxpass_passes.edit.splices import Splice, Spliced
 
 
 @dataclass(frozen=True)
@@ -40,20 +43,19 @@ class ExportWeights(Pass):
     """Write weights to .npy files. The model stays as it is."""
 
     files: Mapping[str, str]
-    """The file to write, by the weight's name."""
+    """The file to write, by the weight's name, as in {"fc.*": "fc_*.npy"}."""
 
     def run(self, model: Model, context: Context) -> None:
-        lookup = Lookup(model)
-        tensors = {name: _stored(lookup.tensor(name)) for name in self.files}
-        for name, path in self.files.items():
-            array, dtype = tensors[name].array, tensors[name].dtype
+        files = _by_weight(model, self.files)
+        if len(set(files.values())) < len(files):
+            raise UsageError('several weights would go to one file. Name them as in "w_*.npy".')
+        tensors = {value: _stored(value) for value in files}
+        for value, path in files.items():
+            name, array, dtype = value.name, tensors[value].array, tensors[value].dtype
             if array.dtype.isbuiltin != 1 or dtype is DType.STRING:  # .npy has no such types.
                 array = array.astype(str if dtype is DType.STRING else np.float32)
-            try:
-                with Path(path).open("wb") as file:
-                    np.save(file, array, allow_pickle=False)
-            except OSError as error:
-                raise FileError(f"cannot write {path}: {error.strerror}") from error
+            with output_file(path) as file:
+                np.save(file, array, allow_pickle=False)
             context.note(f"wrote {name!r} to {path} as {array.dtype}{list(array.shape)}")
 
 
@@ -65,12 +67,10 @@ class ReplaceWeights(Edit):
     """An array, or the path of an .npy file, by the weight's name."""
 
     def apply(self, model: Model, context: Context) -> Contract:
-        lookup = Lookup(model)
-        values = {lookup.tensor(name): given for name, given in self.weights.items()}
+        values = _by_weight(model, self.weights)
         arrays = {value: _converted(value, given) for value, given in values.items()}
-        contract = Spliced(
-            model, context, [v.uses for v in arrays], [], lambda _: [*arrays.values()]
-        )
+        splice = Splice(list(arrays), [], lambda _: list(arrays.values()))
+        contract = Spliced(model, context, [splice], "the new weights")
         with readers_checked(model, arrays, "Keep the weight's shape."):
             for value, array in arrays.items():
                 if value.producer:
@@ -84,31 +84,62 @@ class ReplaceWeights(Edit):
 
 @dataclass(frozen=True)
 class SetAttributes(Edit):
-    """Set attributes of one node, or settings such as `axes` that its opset takes as inputs."""
+    """Set attributes of nodes, or settings such as `axes` that its opset takes as inputs."""
 
     node: str
-    """The node's name, or its result's."""
+    """The node's name, or its result's. A pattern means several."""
     attributes: Mapping[str, Any]
     """The new values. None restores the default."""
 
     def apply(self, model: Model, context: Context) -> Contract:
-        node = Lookup(model).node(self.node)
-        reads = [value for value in node.operands if value.constant is None]
-        alone: list[Runner] = []
-
-        def compute(arrays: list[Any]) -> list[Any]:
-            feeds = {f"input{slot}": array for slot, array in enumerate(arrays)}
-            return list(alone[0].run(feeds).values())
-
-        uses = [value.uses for value in node.results]
-        contract = OnlyRuns() if node.bodies else Spliced(model, context, uses, reads, compute)
-        with readers_checked(model, node.results, "Choose another value."):
-            for name, value in self.attributes.items():
-                _set(node, name, value)
-            if problem := fault(model, node):
-                raise PassError(f"{node} would be invalid: {problem}")
-        alone += [] if node.bodies else [_alone(node, reads, context.runtime)]
+        nodes = Lookup(model).nodes(self.node)
+        changed: dict[Node, _NodeAlone] = {
+            node: _NodeAlone(node, context.runtime.reference) for node in nodes
+        }
+        splices = [Splice(node.results, alone.reads, alone.run) for node, alone in changed.items()]
+        contract: Contract = OnlyRuns()
+        if not any(node.bodies for node in nodes):
+            contract = Spliced(model, context, splices, "what is changed")
+        results = (value for node in nodes for value in node.results)
+        with readers_checked(model, results, "Choose another value."):
+            for node, alone in changed.items():
+                for name, value in self.attributes.items():
+                    _set(node, name, value)
+                if problem := ops.fault(node):
+                    raise PassError(f"{node} would be invalid: {problem}")
+                alone.take_copy()
         return contract
+
+
+class _NodeAlone:
+    """Runs one node by itself, as it is when `take_copy` is called."""
+
+    def __init__(self, node: Node, runtime: Runtime) -> None:
+        self._node, self._runtime = node, runtime
+        self.reads = list(dict.fromkeys(v for v in node.dependencies if v.constant is None))
+
+    def take_copy(self) -> None:
+        model = excerpt([self._node], inputs=self.reads)
+        for value in model.graph.inputs:
+            if value.dtype:  # An earlier node's change may alter the shape.
+                value.declare(TensorType(value.dtype))
+        self._runner = Runner(model, self._runtime)
+
+    def run(self, arrays: list[Any]) -> list[Any]:
+        feeds = {spec.name: array for spec, array in zip(self._runner.inputs, arrays, strict=True)}
+        return list(self._runner.run(feeds).values())
+
+
+def _by_weight(model: Model, options: Mapping[str, Any]) -> dict[Value, Any]:
+    """`options` by weight. What a `*` matches goes into a path, without leaving its folder."""
+    lookup, found = Lookup(model), {}
+    for pattern, option in options.items():
+        for value in lookup.tensors(pattern, lambda v: v.constant or v.initializer):
+            if value.name == pattern or value not in found:
+                parts = matching(pattern, {value.name}).get(value.name, ())
+                safe = [re.sub(r"[^\w.-]|^\.+", "_", part) for part in parts]
+                found[value] = filled(option, safe) if isinstance(option, str) else option
+    return found
 
 
 def _stored(value: Value) -> Tensor:
@@ -150,17 +181,3 @@ def _set(node: Node, name: str, value: Any) -> None:
     old, new = node.input(slot), made.input(slot)
     node.set_input(slot, new)
     remove_if_unused([made.output, *filter(None, [old])])
-
-
-def _alone(node: Node, reads: list[Value], runtime: Runtime) -> Runner:
-    """A model of this one node."""
-    model = Model()
-    model.opsets = node.graph.opsets
-    b = Builder(model)
-    sources = {value: b.constant(value.constant) for value in node.operands if value.constant}
-    for slot, value in enumerate(reads):
-        sources[value] = model.graph.add_input(f"input{slot}", TensorType(value.dtype))
-    copies = b.copy([node], sources)
-    for slot, value in enumerate(node.results):
-        b.output(copies[value], f"output{slot}")
-    return Runner(model, runtime)

@@ -19,10 +19,9 @@ from onnxpass import (
     Trial,
     UsageError,
     Value,
-    did_you_mean,
 )
 from onnxpass_passes.common.interface import require_free
-from onnxpass_passes.common.lookup import Lookup
+from onnxpass_passes.common.lookup import Lookup, matching, select_renamed
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Rename(Edit):
     keeps_types = True
 
     names: Mapping[str, str] = field(default_factory=dict)
-    """New names by old: of a tensor, or else of a dim."""
+    """New names by old: of a tensor, or else of a dim, as in {"past.*.key": "k_*"}."""
     dims: Mapping[str, str] = field(default_factory=dict)
     """New names of dims, for when a tensor has the same old name."""
 
@@ -44,20 +43,27 @@ class Rename(Edit):
             raise UsageError('rename needs names, as in {"old": "new"}')
         lookup = Lookup(model)
         known = {entry.dim_param for kind in _stated_types(model) for entry in _dims(kind)} - {""}
-        dims = {k: v for k, v in self.names.items() if k in known and not lookup.has_tensor(k)}
-        for name in self.dims.keys() - known:
-            raise UsageError(f"the model has no dim {name!r}.{did_you_mean(name, known)}")
-        tensors = {old: new for old, new in self.names.items() if old not in dims}
-        values = {old: lookup.tensor(old) for old in tensors}
+        of_dims = {
+            old: new
+            for old, new in self.names.items()
+            if matching(old, known) and not matching(old, lookup.tensor_names)
+        }
+        of_tensors = {old: new for old, new in self.names.items() if old not in of_dims}
+        dims = select_renamed({**of_dims, **self.dims}, sorted(known), "dim")
+        tensors = select_renamed(of_tensors, lookup.tensor_names, "tensor")
+        # A pattern means all its tensors, even those of different bodies that share a name.
+        values = {value for old in of_tensors for value in lookup.tensors(old)}
         require_free(model, tensors.values(), leaving=tensors)
         _rename_tensors(model, tensors, values)
-        rename_dims(model, {**dims, **self.dims})
+        rename_dims(model, dims)
         return _Renamed(tensors)
 
 
 @dataclass(frozen=True)
 class _Renamed(Contract):
     names: Mapping[str, str]
+
+    compared_with = "the original, under the old names"
 
     def new_feeds(self, trial: Trial, feeds: Feeds) -> Feeds:
         return {self.names.get(name, name): data for name, data in feeds.items()}
@@ -88,9 +94,9 @@ def rename_dims(model: Model, names: Mapping[str, str]) -> None:
         scope.set_outputs([replace(o, declared=renamed(o.declared)) for o in scope.outputs])
 
 
-def _rename_tensors(model: Model, names: Mapping[str, str], values: Mapping[str, Value]) -> None:
+def _rename_tensors(model: Model, names: Mapping[str, str], values: set[Value]) -> None:
     # An output's name is its own, so the value behind it is renamed only if it shares that name.
-    moving = {value: names[old] for old, value in values.items() if value.name == old}
+    moving = {value: names[value.name] for value in values if value.name in names}
     everything = [value for scope in model.graph.scopes() for value in scope.values()]
     wanted, taken = set(names.values()), {value.name for value in everything}
     for value in everything:

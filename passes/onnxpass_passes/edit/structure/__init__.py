@@ -2,6 +2,7 @@
 
 from onnxpass_passes.edit.structure.cut import Cut, DropLast, RemoveNodes
 from onnxpass_passes.edit.structure.extend import Append, Insert, Replace
+from onnxpass_passes.edit.structure.halves import KeepHalf
 from onnxpass_passes.edit.structure.merge import Merge
 
-__all__ = ["Append", "Cut", "DropLast", "Insert", "Merge", "RemoveNodes", "Replace"]
+__all__ = ["Append", "Cut", "DropLast", "Insert", "KeepHalf", "Merge", "RemoveNodes", "Replace"]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from onnxpass import (
-    Builder,
     Context,
     Contract,
     Edit,
@@ -16,14 +15,21 @@ from onnxpass import (
     PassError,
     UsageError,
     Value,
-    did_you_mean,
     remove_if_unused,
 )
 from onnxpass_passes.cleanup import EliminateDeadNodes
-from onnxpass_passes.common.contracts import SameTensors, Spliced
-from onnxpass_passes.common.interface import boundary_type, new_output
-from onnxpass_passes.common.lookup import Lookup, dependents, outermost
+from onnxpass_passes.common.contracts import SameTensors
+from onnxpass_passes.common.interface import boundary_types, new_outputs, public_names, unused_name
+from onnxpass_passes.common.lookup import (
+    Lookup,
+    dependents,
+    find_nodes,
+    is_inner,
+    outermost,
+)
 from onnxpass_passes.edit.faults import readers_checked
+from onnxpass_passes.edit.splices import Splice, Spliced
+from onnxpass_passes.edit.structure.sizes import read_sizes_from
 
 
 @dataclass(frozen=True)
@@ -42,35 +48,28 @@ class Cut(Edit):
         if not (self.inputs or self.outputs):
             raise UsageError("cut needs inputs or outputs")
         graph, lookup = model.graph, Lookup(model)
-        starts = list(
-            dict.fromkeys(v for name in self.inputs for v in _starts(lookup, name, model))
-        )
-        types = {value: boundary_type(model, context, value) for value in starts}
-        public = {output.name: output for output in graph.outputs}
-        ends = [
-            public.get(name) or new_output(model, context, value)
-            for name in self.outputs
-            for value in lookup.results(name)
-        ]
-        if ends:
-            graph.set_outputs(list({output.name: output for output in ends}.values()))
+        starts = _starts(model, lookup, self.inputs)
+        types = boundary_types(model, context, starts.values())
+        if ends := _ends(model, lookup, self.outputs):
+            graph.set_outputs(new_outputs(model, context, ends))
         expected = {output.name: output.value for output in graph.outputs}
         inputs = {}
-        for value in starts:
-            inputs[value] = value if value.is_input else graph.add_input(value.name, types[value])
+        for name, value in starts.items():
+            inputs[value] = value if value.is_input else graph.add_input(name, types[value])
             value.replace_uses(inputs[value])
-        _measure_new_inputs(model, [new for old, new in inputs.items() if new is not old])
+        added = {old: new for old, new in inputs.items() if new is not old}
+        if added:
+            read_sizes_from(model, added.items())
         context.run(EliminateDeadNodes())
         for value in inputs.values():
             if not value.user_count:
                 raise PassError(f"the outputs do not need {value.name!r}, so it cannot be an input")
-        others = [v for v in graph.inputs if v.user_count and v not in inputs.values()]
+        named = set(inputs.values())
+        others = [value for value in graph.inputs if value.user_count and value not in named]
         graph.set_inputs([*inputs.values(), *others])
         if starts and others:
             context.note(f"still needed: {', '.join(repr(value.name) for value in others)}")
-        return SameTensors(
-            expected, {new.name: old for old, new in inputs.items() if new is not old}
-        )
+        return SameTensors(expected, {new.name: old for old, new in added.items()})
 
 
 @dataclass(frozen=True)
@@ -103,39 +102,40 @@ class RemoveNodes(Edit):
     def apply(self, model: Model, context: Context) -> Contract:
         if not (self.names or self.op_types):
             raise UsageError("remove_nodes needs names or op_types")
-        lookup, every = Lookup(model), list(model.graph.walk())
-        for op_type in set(self.op_types) - (present := {node.op_type for node in every}):
-            raise UsageError(f"the model has no {op_type} node.{did_you_mean(op_type, present)}")
-        named = {lookup.node(name) for name in self.names}
-        nodes = [node for node in every if node in named or node.op_type in self.op_types]
+        nodes = find_nodes(model, self.names, self.op_types)
         if self.mode == "drop":
             gone = dependents(map(outermost, nodes))
             return _drop(model, context, [node for node in model.graph.nodes if node in gone])
         return _bypass(model, context, nodes)
 
 
-def _starts(lookup: Lookup, name: str, model: Model) -> list[Value]:
-    found = lookup.tensor_or_node(name)
-    if isinstance(found, Value):
-        return [found]
+def _starts(model: Model, lookup: Lookup, patterns: Iterable[str]) -> dict[str, Value]:
+    """The tensors that become inputs, by their names as such."""
+    found = [item for pattern in patterns for item in lookup.tensors_or_nodes(pattern, _can_start)]
     varying = dependents(model.graph.inputs)
-    return [value for value in found.operands if value in varying]
+    values: list[Value] = []
+    for item in found:
+        values += [item] if isinstance(item, Value) else filter(varying.__contains__, item.operands)
+    starts: dict[str, Value] = {}
+    for value in dict.fromkeys(values):
+        starts[unused_name(value.name, starts)] = value
+    return starts
 
 
-def _measure_new_inputs(model: Model, inputs: list[Value]) -> None:
-    """Read sizes from the new inputs, where a part that is cut off would stay for them alone."""
-    b, kept = Builder(model), dependents(inputs)
-    places = {dim: (v, axis) for v in inputs for axis, dim in enumerate(v.shape or ())}
-    for node in model.graph.nodes if inputs else ():
-        sizes = node.output.elements if node.is_op("Shape") and node not in kept else None
-        if sizes and all(isinstance(size, int) or size in places for size in sizes):
-            parts = [
-                b.constant([size])
-                if isinstance(size, int)
-                else b.Gather(b.Shape(places[size][0]), [places[size][1]])
-                for size in sizes
-            ]
-            node.output.replace_uses(b.Concat(*parts, axis=0))
+def _can_start(value: Value) -> bool:
+    return is_inner(value) or (value.is_input and value.graph.parent is None)
+
+
+def _ends(model: Model, lookup: Lookup, patterns: Iterable[str]) -> dict[str, Value]:
+    """The tensors that become outputs, by their names as such."""
+    outputs = {output.name: output.value for output in model.graph.outputs}
+    ends: dict[str, Value] = {}
+    for pattern in patterns:
+        if pattern in outputs:
+            ends[pattern] = outputs[pattern]
+        else:
+            ends |= public_names(model, lookup.results(pattern, is_inner))
+    return ends
 
 
 def _drop(model: Model, context: Context, nodes: Collection[Node]) -> Contract:
@@ -143,8 +143,9 @@ def _drop(model: Model, context: Context, nodes: Collection[Node]) -> Contract:
     edge = [v for node in nodes for v in node.dependencies if v.producer and v.producer not in gone]
     edge = [value for value in edge if value in varying] or [v for v in edge if not v.constant]
     kept = [output for output in graph.outputs if output.value.producer not in gone]
-    fresh = (v for v in dict.fromkeys(edge) if all(v is not output.value for output in kept))
-    outputs = [*kept, *(new_output(model, context, value) for value in fresh)]
+    returned = {output.value for output in kept}
+    fresh = public_names(model, (value for value in edge if value not in returned))
+    outputs = [*kept, *new_outputs(model, context, fresh)]
     if not outputs:
         raise PassError("nothing would be left of the model")
     graph.set_outputs(outputs)
@@ -156,15 +157,8 @@ def _bypass(model: Model, context: Context, nodes: list[Node]) -> Contract:
     effective = [
         n for n in nodes if not (n.is_op("Dropout", "Identity") and model.is_deterministic(n))
     ]
-    contract = Contract()
-    if len(effective) == 1:
-        [node] = effective
-        contract = Spliced(model, context, [node.output.uses], [_passed_on(node)], list)
-    elif effective:
-        changed = dependents(effective)
-        contract = SameTensors(
-            {o.name: o.value for o in model.graph.outputs if o.value not in changed}
-        )
+    splices = [Splice([node.output], [_passed_on(node)], list) for node in effective]
+    contract = Spliced(model, context, splices, "what is removed") if splices else Contract()
     with readers_checked(model, (node.output for node in nodes), 'Use replace, or mode="drop".'):
         for node in nodes:
             if needed := [value for value in node.results[1:] if value.user_count]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from onnxpass import (
     Context,
@@ -11,6 +13,7 @@ from onnxpass import (
     Edit,
     Feeds,
     Model,
+    Node,
     Outputs,
     PassError,
     Trial,
@@ -20,11 +23,14 @@ from onnxpass import (
     remove_if_unused,
 )
 from onnxpass_passes.cleanup import EliminateDeadNodes
-from onnxpass_passes.common.contracts import Spliced, fetch
-from onnxpass_passes.common.interface import new_output, require_free
-from onnxpass_passes.common.lookup import Lookup, dependents
+from onnxpass_passes.common.contracts import fetch
+from onnxpass_passes.common.interface import new_outputs, require_free
+from onnxpass_passes.common.lookup import Lookup, dependents, find_nodes, matching
+from onnxpass_passes.edit.expression import SUBJECT, Expressions, Fragment
 from onnxpass_passes.edit.faults import readers_checked
-from onnxpass_passes.edit.planting import Planting
+from onnxpass_passes.edit.splices import Splice, Spliced
+
+_ADVICE = "Change the expression, or the readers as well."
 
 
 @dataclass(frozen=True)
@@ -39,17 +45,16 @@ class Append(Edit):
     def apply(self, model: Model, context: Context) -> Contract:
         if not self.outputs:
             raise UsageError('append needs outputs, as in {"probs": "Softmax(logits)"}')
-        old = [output.name for output in model.graph.outputs]
+        old = {output.name: output.value for output in model.graph.outputs}
         require_free(model, self.outputs, leaving=() if self.keep else old)
-        subject = (lambda lookup: lookup.tensor(old[0])) if len(old) == 1 else None
-        planting = Planting(model, context, self.outputs, subject=subject)
-        kept = {o.name: o.value for o in model.graph.outputs} if self.keep else {}
-        planting.raise_opset()
-        pairs = zip(self.outputs, planting.plant(), strict=True)
-        added = [new_output(model, context, value, name) for name, value in pairs]
-        model.graph.set_outputs([*(model.graph.outputs if self.keep else ()), *added])
+        expressions = Expressions(model, context, self.outputs)
+        fragment = expressions.bind(sole_output(model))
+        expressions.raise_opsets()
+        results = dict(zip(self.outputs, expressions.build(fragment), strict=True))
+        added = new_outputs(model, context, results)
+        model.graph.set_outputs([*model.graph.outputs, *added] if self.keep else added)
         context.run(EliminateDeadNodes())
-        return _Appended(planting, list(self.outputs), kept)
+        return _Appended(fragment, list(self.outputs), old if self.keep else {})
 
 
 @dataclass(frozen=True)
@@ -57,112 +62,161 @@ class Insert(Edit):
     """Put an expression on a tensor, so that its readers get the result instead."""
 
     tensor: str
-    """The tensor, which the expression calls `_` or by its name."""
+    """The tensor, which the expression calls `_` or by its name. A pattern means several."""
     expression: str
     """Such as "Clip(_, 0, 6)"."""
     before: tuple[str, ...] = ()
     """Only these nodes or outputs get the result. By default, all readers do."""
 
     def apply(self, model: Model, context: Context) -> Contract:
-        lookup = Lookup(model)
-        uses, scope = self._uses(model, lookup), lookup.tensor(self.tensor).graph
-        planting = Planting(
-            model,
-            context,
-            {self.tensor: self.expression},
-            subject=lambda lookup: lookup.tensor(self.tensor),
-            scope=scope,
-        )
-        contract = _spliced(model, context, planting, [uses])
-        planting.raise_opset()
-        uses = self._uses(model, Lookup(model))
-        _redirect(model, planting, [uses])
+        expressions = Expressions(model, context, {self.tensor: self.expression})
+        values = expressions.lookup.tensors(self.tensor, lambda value: value.user_count)
+        uses = self._uses(model, expressions.lookup, values)
+        fragments = {value: expressions.bind({SUBJECT: value}, value.graph) for value in uses}
+        splices = [
+            Splice([value], fragment.inputs, _computing(fragment, context), uses[value])
+            for value, fragment in fragments.items()
+        ]
+        _refuse_cycles(splices, own=[[value] for value in uses])
+        contract = Spliced(model, context, splices, "the expression")
+        expressions.raise_opsets(uses)
+        values = [expressions.current(value) for value in uses]
+        uses = self._uses(model, expressions.lookup, values)
+        readers = [use.node for group in uses.values() for use in group]
+        with readers_checked(model, readers, _ADVICE):
+            for value, fragment in zip(values, fragments.values(), strict=True):
+                [result] = expressions.build(fragment, value.graph)
+                _hand_over(value, result, uses.get(value, []))
         return contract
 
-    def _uses(self, model: Model, lookup: Lookup) -> list[Use]:
-        value, names = lookup.tensor(self.tensor), [output.name for output in model.graph.outputs]
-        if not value.uses:
+    def _uses(self, model: Model, lookup: Lookup, values: list[Value]) -> dict[Value, list[Use]]:
+        """The readers that get the result, for each tensor that has some."""
+        uses = {value: value.uses for value in values}
+        if not any(uses.values()):
             raise PassError(f"nothing reads {self.tensor!r}. To add an output, use append.")
-        chosen: dict[Use, None] = {}
-        for name in self.before:
-            ends = [u for u in value.uses if u.node.is_return and u.node.graph is model.graph]
-            found = [use for use in ends if names[use.slot] == name]
-            found = found or [use for use in value.uses if use.node is lookup.node(name)]
+        if not self.before:
+            return uses
+        every = [use for group in uses.values() for use in group]
+        names = [output.name for output in model.graph.outputs]
+        ends = {names[u.slot]: u for u in every if u.node.is_return and u.node.graph is model.graph}
+        chosen: set[Use] = set()
+        for pattern in self.before:
+            found = [ends[name] for name in matching(pattern, ends)]
             if not found:
-                readers = ", ".join(map(str, value.users[:8]))
+                nodes = set(lookup.nodes(pattern))
+                found = [use for use in every if use.node in nodes]
+            if not found:
+                readers = ", ".join(map(str, values[0].users[:8]))
                 raise PassError(
-                    f"{name!r} does not read {self.tensor!r}. Its readers are {readers}."
+                    f"{pattern!r} does not read {self.tensor!r}. Its readers are {readers}."
                 )
-            chosen.update(dict.fromkeys(found))
-        return list(chosen) or value.uses
+            chosen.update(found)
+        uses = {value: [use for use in group if use in chosen] for value, group in uses.items()}
+        return {value: group for value, group in uses.items() if group}
 
 
 @dataclass(frozen=True)
 class Replace(Edit):
-    """Replace a node by an expression."""
+    """Replace nodes by an expression."""
 
-    node: str
-    """The node's name, or its result's."""
-    expression: str
-    """`_` is the node's first input, as in "Reshape(_, [0, -1])". A tuple gives several results."""
+    node: str = ""
+    """The node's name, or its result's. A pattern means several."""
+    expression: str = ""
+    """`_` is the node's first input and `_1` its second, as in "Reshape(_, [0, -1])". A tuple gives
+    several results."""
+    op_types: tuple[str, ...] = ()
+    """Op types, all of whose nodes are replaced."""
 
     def apply(self, model: Model, context: Context) -> Contract:
-        node = Lookup(model).node(self.node)
-        first = node.operands[0].name if node.operands else None
-        names = [value.name for value in node.results]
-        planting = Planting(
-            model,
-            context,
-            {self.node: self.expression},
-            subject=(lambda lookup: lookup.tensor(first, node.graph)) if first else None,
-            scope=node.graph,
-            several=True,
-        )
-        count = len(planting.fragment.types)
-        if count > len(names) or any(value.user_count for value in node.results[count:]):
-            raise PassError(
-                f"{node} has {len(names)} results in use, and the expression has {count}"
-            )
-        contract = _spliced(model, context, planting, [v.uses for v in node.results[:count]])
-        planting.raise_opset()
-        lookup = Lookup(model)
-        olds = [lookup.tensor(name, node.graph) for name in names[:count]]
-        results = _redirect(model, planting, [value.uses for value in olds])
-        remove_if_unused(olds)
-        for old, new in zip(olds, results, strict=True):
-            if new.producer and new.id > old.id and not old.alive:
+        if not self.expression or not (self.node or self.op_types):
+            raise UsageError("replace needs an expression, and node or op_types")
+        nodes = find_nodes(model, [self.node] if self.node else [], self.op_types)
+        expressions = Expressions(model, context, {self.node: self.expression})
+        fragments = [_bound_at(node, expressions) for node in nodes]
+        splices = [
+            Splice(node.results[: len(found.types)], found.inputs, _computing(found, context))
+            for node, found in zip(nodes, fragments, strict=True)
+        ]
+        _refuse_cycles(splices, own=[node.operands for node in nodes])
+        contract = Spliced(model, context, splices, "the expression")
+        expressions.raise_opsets(value for splice in splices for value in splice.old)
+        groups = [[expressions.current(value) for value in splice.old] for splice in splices]
+        readers = [user for olds in groups for old in olds for user in old.users]
+        built: list[tuple[Node, Value, Value]] = []
+        with readers_checked(model, readers, _ADVICE):
+            for node, fragment, olds in zip(nodes, fragments, groups, strict=True):
+                uses = [old.uses for old in olds]
+                read = set(map(expressions.current, fragment.tensors))
+                results = expressions.build(fragment, olds[0].graph)
+                for old, new, group in zip(olds, results, uses, strict=True):
+                    _hand_over(old, new, group)
+                    if new not in read:
+                        built.append((node, old, new))
+                    expressions.replaced(old, new)
+            remove_if_unused([*(old for olds in groups for old in olds), *(v for _, _, v in built)])
+        for node, old, new in built:
+            if new.alive and new.producer and not old.alive:
                 new.name, new.producer.name = old.name, new.producer.name or node.name
         return contract
 
 
+def sole_output(model: Model) -> dict[str, Value]:
+    """What `_` means in an expression at the end of the model: its output, if it has just one."""
+    outputs = model.graph.outputs
+    return {SUBJECT: outputs[0].value} if len(outputs) == 1 else {}
+
+
 @dataclass(frozen=True)
 class _Appended(Contract):
-    planting: Planting
+    fragment: Fragment
     names: list[str]
     kept: Mapping[str, Value]
 
+    compared_with = "the expressions, run by themselves on the original's tensors"
+
     def expected(self, trial: Trial, feeds: Feeds) -> Outputs:
-        found = fetch(trial, feeds, [*self.planting.reads, *self.kept.values()])
-        results = self.planting.compute([found[value] for value in self.planting.reads])
+        found = fetch(trial, feeds, [*self.fragment.inputs, *self.kept.values()])
+        arrays = [found[value] for value in self.fragment.inputs]
+        results = self.fragment.compute(trial.before.runtime, arrays)
         kept = {name: found[value] for name, value in self.kept.items()}
         return kept | dict(zip(self.names, results, strict=True))
 
 
-def _spliced(
-    model: Model, context: Context, planting: Planting, uses: Sequence[Sequence[Use]]
-) -> Contract:
-    after = dependents((use.node for group in uses for use in group), next_trips=False)
-    for value in planting.reads:
-        if value in after:
-            raise PassError(f"{value.name!r} is computed from what the expression is to change")
-    return Spliced(model, context, uses, planting.reads, planting.compute)
+def _bound_at(node: Node, expressions: Expressions) -> Fragment:
+    """The expression in the place of `node`."""
+    given = {
+        name: value
+        for slot, value in enumerate(node.inputs)
+        if value and not expressions.lookup.has_tensor(name := f"{SUBJECT}{slot}")
+    }
+    if node.operands:
+        given[SUBJECT] = node.operands[0]
+    used = (count for count, value in enumerate(node.results, 1) if value.user_count)
+    needed = max(used, default=1)
+    fragment = expressions.bind(given, node.graph, needed)
+    if not needed <= len(fragment.types) <= len(node.results):
+        raise PassError(
+            f"{node} has {needed} results in use, and the expression has {len(fragment.types)}"
+        )
+    return fragment
 
 
-def _redirect(model: Model, planting: Planting, uses: Sequence[Sequence[Use]]) -> list[Value]:
-    readers = [use.node for group in uses for use in group]
-    with readers_checked(model, readers, "Change the expression, or the readers as well."):
-        results = planting.plant()
-        for group, result in zip(uses, results, strict=True):
-            for node, slot in group:
-                node.set_input(slot, result)
-    return results
+def _computing(fragment: Fragment, context: Context) -> Callable[[list[Any]], list[Any]]:
+    return functools.partial(fragment.compute, context.runtime.reference)
+
+
+def _refuse_cycles(splices: list[Splice], own: Sequence[Sequence[Value]]) -> None:
+    """Refuse if a tensor that the expression names, beside each place's `own`, comes after one."""
+    readers = (use.node for splice in splices for use in splice.all_uses)
+    after = dependents(readers, next_trips=False)
+    for splice, given in zip(splices, own, strict=True):
+        for value in splice.reads:
+            if value in after and value not in given:
+                raise PassError(f"{value.name!r} is computed from what the expression is to change")
+
+
+def _hand_over(old: Value, new: Value, uses: list[Use]) -> None:
+    """Have `uses` read `new`, which takes the old type if it comes from a custom op."""
+    if new.type is None and new.producer:
+        new.declare(old.type)
+    old.replace_uses(new, uses)

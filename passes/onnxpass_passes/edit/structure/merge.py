@@ -1,9 +1,9 @@
-"""Joining models, in series or side by side."""
+"""Joining models, in series, side by side, or as alternatives."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from onnxpass import (
     Runner,
     TensorType,
     Trial,
+    Type,
     UsageError,
     Value,
     did_you_mean,
@@ -32,15 +33,18 @@ from onnxpass import (
     types_conflict,
 )
 from onnxpass_passes.cleanup import InlineFunctions
+from onnxpass_passes.common.interface import unused_name
+from onnxpass_passes.common.lookup import filled, matching
 from onnxpass_passes.common.opsets import require_opset
 from onnxpass_passes.common.promotion import is_number
 from onnxpass_passes.edit.interface.rename import rename_dims
+from onnxpass_passes.edit.structure.switch import EitherModel, join_by_switch
 from onnxpass_passes.legalize import ConvertOpset
 
 
 @dataclass(frozen=True)
 class Merge(Edit):
-    """Join further models to this one, each after those before it or beside them.
+    """Join further models to this one, each after those before it or beside them, or by a switch.
 
     Opsets and IR versions are raised to the highest. Inputs and outputs keep their names, so a
     clash between those is refused. The result is verified against running the models in turn.
@@ -49,44 +53,65 @@ class Merge(Edit):
     models: tuple[Any, ...]
     """The further models: paths, or in Python anything that `load` takes."""
     connect: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
-    """For an output of an earlier model, the input or inputs of a later one that get it."""
+    """For an output of an earlier model, the input or inputs of a later one that get it, as in
+    {"present.*": "past.*"}."""
     share: tuple[str, ...] = ()
     """Inputs of this name in several models are one input."""
     cast: bool = False
     """Cast a connected or shared tensor whose dtype does not fit."""
     keep: bool = False
     """Keep connected outputs as outputs too."""
+    switch: str = ""
+    """The name of a new input, bool[1]. Only one of two models runs, the second if it is true. They
+    share the inputs and outputs that have the same names, and the weights that are equal."""
 
     def apply(self, model: Model, context: Context) -> Contract:
         if not self.models:
             raise UsageError("merge needs at least two models")
+        return self._by_switch(model, context) if self.switch else self._in_turn(model, context)
+
+    def _by_switch(self, model: Model, context: Context) -> Contract:
+        if len(self.models) > 1 or self.connect or self.cast or self.keep:
+            raise UsageError("switch takes two models, and none of connect, cast and keep")
+        other, label = _loaded(self.models[0], 2)
+        contract = EitherModel(Runner(other, context.runtime.reference), self.switch)
+        _align(model, other, context, label)
+        join_by_switch(model, other, context, self.switch, label)
+        _keep_notes(model, other, 2)
+        return contract
+
+    def _in_turn(self, model: Model, context: Context) -> Contract:
         pairs = [
-            (o, i)
-            for o, ins in self.connect.items()
-            for i in ([ins] if isinstance(ins, str) else ins)
+            (output, name)
+            for output, names in self.connect.items()
+            for name in ([names] if isinstance(names, str) else names)
         ]
         unused, unshared, stages = dict.fromkeys(pairs), dict.fromkeys(self.share), []
         offered, known = dict[str, Output](), [value.name for value in model.graph.inputs]
         for number, source in enumerate(self.models, 2):
-            other = source.copy() if isinstance(source, Model) else load(source)
-            runner, names = Runner(other, context.runtime), [v.name for v in other.graph.inputs]
-            label = str(source) if isinstance(source, str | os.PathLike) else f"model {number}"
+            other, label = _loaded(source, number)
+            runner = Runner(other, context.runtime.reference)
+            names = dict.fromkeys(value.name for value in other.graph.inputs)
             _align(model, other, context, label)
             offered |= {output.name: output for output in model.graph.outputs}
-            links = [(o, i) for o, i in pairs if o in offered and i in names]
-            wires = {i: o for o, i in links}
-            if len(wires) < len(links):
-                raise UsageError(f"an input of {label} is connected to two outputs")
-            shared = {
-                v.name: v for v in model.graph.inputs if v.name in self.share and v.name in names
-            }
-            given = shared | {i: offered[o].value for i, o in wires.items()}
-            leaving = () if self.keep else wires.values()
-            _Join(model, other, context, label, self.cast).add(given, set(leaving), number)
+            wires: dict[str, str] = {}
+            for pair in pairs:
+                for output, name in _links(*pair, offered, names):
+                    if wires.setdefault(name, output) != output:
+                        raise UsageError(f"the input {name!r} of {label} would get two outputs")
+                    unused.pop(pair, None)
+            common = {value.name: value for value in model.graph.inputs if value.name in names}
+            given = {}
+            for pattern in self.share:
+                for name in matching(pattern, common):
+                    given[name] = common[name]
+                    unshared.pop(pattern, None)
+            given |= {name: offered[output].value for name, output in wires.items()}
+            leaving = set() if self.keep else set(wires.values())
+            _Join(model, other, context, label, self.cast).add(given, leaving, number)
+            _keep_notes(model, other, number)
             stages.append(_Stage(runner, wires))
             known += names
-            unused = {pair: None for pair in unused if pair not in links}
-            unshared = {name: None for name in unshared if name not in shared}
         for output, name in unused:
             hint = did_you_mean(name, known) if output in offered else did_you_mean(output, offered)
             raise UsageError(
@@ -97,13 +122,29 @@ class Merge(Edit):
         return _InTurn(stages)
 
 
+def _loaded(source: Any, number: int) -> tuple[Model, str]:
+    """A further model, which may be changed, and what messages call it."""
+    label = str(source) if isinstance(source, str | os.PathLike) else f"model {number}"
+    return source.copy() if isinstance(source, Model) else load(source), label
+
+
+def _links(
+    output: str, name: str, outputs: Collection[str], inputs: Collection[str]
+) -> Iterator[tuple[str, str]]:
+    """The outputs and inputs that one entry of `connect` joins."""
+    for found, parts in matching(output, outputs).items():
+        yield from ((found, target) for target in matching(filled(name, parts), inputs))
+
+
 def _align(model: Model, other: Model, context: Context, label: str) -> None:
     """Bring both models to the same opsets, with functions that do not clash."""
-    if model.opset:
-        require_opset(model, context, other.opset, f"{label} has it")
-    if 0 < other.opset < model.opset:
-        context.note(f"raised the opset of {label} from {other.opset} to {model.opset}")
-        run(other, ConvertOpset(model.opset), verify=False)
+    for domain in ("", "ai.onnx.ml"):
+        own, theirs = model.opsets.get(domain), other.opsets.get(domain)
+        if own and theirs and own < theirs:
+            require_opset(model, context, theirs, f"{label} has it", domain)
+        elif own and theirs and theirs < own:
+            context.note(f"raised the {domain or 'opset'} of {label} from {theirs} to {own}")
+            run(other, ConvertOpset(own, domain=domain), verify=False)
     # Functions belong to the model that defines them, so they come along as plain nodes.
     run(other, InlineFunctions(), verify=False)
     for function in other.functions.values():
@@ -146,60 +187,71 @@ class _Join:
         for output in source.outputs:
             if output.name in taken and not (output.value.is_input and output.name not in given):
                 raise PassError(f"the output {output.name!r} of {self.label} clashes. Rename it.")
-        fitted = {v: self._fitted(given[v.name], v) for v in source.inputs if v.name in given}
+        stated = {output.value: output.type for output in graph.outputs}
+        fitted = {
+            value: self._fitted(given[value.name], value, stated.get(given[value.name]))
+            for value in source.inputs
+            if value.name in given
+        }
         self._separate_dims(fitted, number)
         inputs = [fitted.get(value) or self._new_input(value) for value in source.inputs]
         results = zip(source.outputs, Builder(graph).inline(source, inputs), strict=True)
         graph.set_outputs([*kept, *(replace(output, value=value) for output, value in results)])
-        self._keep_notes(number)
 
-    def _fitted(self, value: Value, port: Value) -> Value:
-        misfit = f"{self.label} takes {port.name!r} as {port.type}, but would get {value.type}"
-        if value.dtype and port.dtype and value.dtype != port.dtype:
-            if not (self.cast and is_number(value.dtype) and is_number(port.dtype)):
+    def _fitted(self, value: Value, target: Value, stated: Type | None) -> Value:
+        """What the other model's input `target` gets for `value`, whose type is also `stated`."""
+        misfit = f"{self.label} takes {target.name!r} as {target.type}, but would get {value.type}"
+        if value.dtype and target.dtype and value.dtype != target.dtype:
+            if not (self.cast and is_number(value.dtype) and is_number(target.dtype)):
                 raise PassError(f"{misfit}. Ask for a Cast with cast, or use retype.")
-            value = Builder(self.model).Cast(value, to=port.dtype)
-        stated = (o.type for o in self.model.graph.outputs if o.value is value)
-        if any(types_conflict(kind, port.type) for kind in (value.type, *stated)):
+            value, stated = Builder(self.model).Cast(value, to=target.dtype), None
+        if any(types_conflict(kind, target.type) for kind in (value.type, stated)):
             raise PassError(f"{misfit}. Adapt one with add_axis, drop_axis, set_shape or append.")
-        sizes = zip(value.shape or (), port.shape or (), strict=False)
-        if any(isinstance(fixed, int) and fixed != size for size, fixed in sizes):
+        if any(isinstance(fixed, int) and fixed != size for fixed, size in _sizes(target, value)):
             self.context.warn(f"{misfit}, so the result is right only where those agree")
         return value
 
     def _separate_dims(self, fitted: Mapping[Value, Value], number: int) -> None:
         """One name means one size, which two models' dims are only if a connection says so."""
-        own = {
-            n for v in self.model.graph.inputs for dim in v.shape or () for n in dims.symbols(dim)
-        }
-        tied: dict[Dim, Dim] = {}
-        for port, value in fitted.items():
-            tied.update(zip(port.shape or (), value.shape or (), strict=False))
+        own = {name for dim in _dims_of(self.model.graph.inputs) for name in dims.symbols(dim)}
+        tied = dict(pair for target, value in fitted.items() for pair in _sizes(target, value))
         names = {}
-        for dim in (d for v in self.other.graph.inputs if v not in fitted for d in v.shape or ()):
-            for name in dims.symbols(dim) & own:
+        for dim in _dims_of(value for value in self.other.graph.inputs if value not in fitted):
+            for name in sorted(dims.symbols(dim) & own):
                 if tied.get(dim) != dim:
-                    names[name] = f"{name}_{number}"
+                    names[name] = unused_name(f"{name}_{number}", own)
         rename_dims(self.other, names)
         for old, new in names.items():
             self.context.note(f"the dim {old!r} of {self.label} is {new!r} now, as it may differ")
 
-    def _new_input(self, port: Value) -> Value:
-        value = self.model.graph.add_input(port.name)
-        value.declared, value.initializer = port.declared, port.initializer
-        value.doc_string, value.metadata = port.doc_string, port.metadata
+    def _new_input(self, source: Value) -> Value:
+        value = self.model.graph.add_input(source.name)
+        value.declared, value.initializer = source.declared, source.initializer
+        value.doc_string, value.metadata = source.doc_string, source.metadata
         return value
 
-    def _keep_notes(self, number: int) -> None:
-        for own, theirs in (self.model, self.other), (self.model.graph, self.other.graph):
-            entries = dict(own.metadata)
-            for key, text in theirs.metadata.items():
-                while entries.setdefault(key, text) != text:
-                    key += f".{number}"
-            own.metadata = entries
-            own.doc_string = "\n\n".join(
-                dict.fromkeys(filter(None, (own.doc_string, theirs.doc_string)))
-            )
+
+def _sizes(a: Value, b: Value) -> list[tuple[Dim, Dim]]:
+    """The dims of two tensors of one rank, axis by axis, as far as they are known."""
+    if a.shape is None or b.shape is None:
+        return []
+    return list(zip(a.shape, b.shape, strict=True))
+
+
+def _dims_of(values: Iterable[Value]) -> list[Dim]:
+    return [dim for value in values if value.shape is not None for dim in value.shape]
+
+
+def _keep_notes(model: Model, other: Model, number: int) -> None:
+    """Add the other model's metadata and descriptions."""
+    for own, theirs in (model, other), (model.graph, other.graph):
+        entries = dict(own.metadata)
+        for key, text in theirs.metadata.items():
+            while entries.setdefault(key, text) != text:
+                key += f".{number}"
+        own.metadata = entries
+        texts = dict.fromkeys(filter(None, (own.doc_string, theirs.doc_string)))
+        own.doc_string = "\n\n".join(texts)
 
 
 @dataclass(frozen=True)
@@ -213,6 +265,8 @@ class _Stage:
 class _InTurn(Contract):
     stages: list[_Stage]
 
+    compared_with = "the models, run in turn"
+
     def cases(self, trial: Trial) -> Iterator[Case]:
         found = trial.after.usable_feeds(trial.given)
         trial.after.close()
@@ -220,12 +274,12 @@ class _InTurn(Contract):
             outputs: dict[str, Any] = {}
             for stage in (_Stage(trial.before, {}), *self.stages):
                 given = {**feeds, **{name: outputs[output] for name, output in stage.wires.items()}}
-                ports = (port for port in stage.runner.inputs if port.name in given)
+                inputs = (spec for spec in stage.runner.inputs if spec.name in given)
                 outputs |= stage.runner.run(
-                    {p.name: _as_type(given[p.name], p.type) for p in ports}
+                    {spec.name: _as_type(given[spec.name], spec.type) for spec in inputs}
                 )
                 stage.runner.close()
-            yield Case(feeds, {port.name: outputs[port.name] for port in trial.after.outputs})
+            yield Case(feeds, {spec.name: outputs[spec.name] for spec in trial.after.outputs})
 
 
 def _as_type(data: Any, kind: object) -> Any:

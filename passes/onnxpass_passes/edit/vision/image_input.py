@@ -1,0 +1,285 @@
+"""Resizing and normalizing images inside the model."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from onnxpass import (
+    Array,
+    Builder,
+    Context,
+    Contract,
+    DType,
+    Edit,
+    Model,
+    Output,
+    PassError,
+    TensorType,
+    UsageError,
+    Value,
+    dims,
+    ops,
+)
+from onnxpass.ops import Trait
+from onnxpass_passes.common.interface import new_outputs, replace_inputs, require_free, unused_name
+from onnxpass_passes.common.lookup import find_input, find_inputs
+from onnxpass_passes.common.opsets import require_opset
+from onnxpass_passes.edit.vision.preparation import (
+    GEOMETRY_OUTPUTS,
+    Preparation,
+    PreparedInNumpy,
+    Resize,
+)
+
+T = TypeVar("T")
+_Numbers = float | tuple[float, ...]
+
+_RESIZE_TO_SIZES = 11
+_RESIZE_WITH_OPTIONAL_INPUTS = 13
+_MOST_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class ImageInput(Edit):
+    """Take uint8 images as [batch, height, width, channels], and prepare them in the model.
+
+    The old input becomes `(image * scale - mean) / std`, in the layout that it had. With `resize`
+    the images may have any size, and are resized bilinearly as by OpenCV's INTER_LINEAR.
+    """
+
+    input: str
+    """The input of [batch, channels, height, width], or channels last. It keeps its name."""
+    scale: _Numbers = 1 / 255
+    """One number, or one for each channel."""
+    mean: _Numbers = 0.0
+    """One number, or one for each channel."""
+    std: _Numbers = 1.0
+    """One number, or one for each channel."""
+    resize: Resize | None = None
+    """A letterbox fits the whole image in, centred. A crop fills the size and keeps the centre.
+    Only a stretch changes the proportions."""
+    bgr: bool = False
+    """Reverse the channels, as for images from OpenCV. Other options are in the model's order."""
+    fill: _Numbers = 114.0
+    """The border of a letterbox, as a pixel's value: one number, or one for each channel."""
+    geometry: bool = False
+    """Add the outputs image_scale and image_offset, each as (x, y). A point of the image lies at
+    `point * image_scale + image_offset` in what the network sees."""
+    size: tuple[int, ...] = ()
+    """The height and width to resize to, if the model leaves them open."""
+    channels: Literal["first", "last"] | None = None
+    """Where the old input has its channels. By default, that is read from the graph."""
+
+    def apply(self, model: Model, context: Context) -> Contract:
+        values = find_inputs(model, [self.input])
+        if not self.resize and (self.geometry or self.size):
+            raise UsageError("geometry and size need resize")
+        if self.geometry and len(values) > 1:
+            raise UsageError(f"geometry is for one input, and {self.input!r} means {len(values)}")
+        plans = {value.name: self._plan(value) for value in values}
+        if self.resize:
+            require_opset(model, context, _RESIZE_TO_SIZES, "resizing to a given size needs it")
+        for name, plan in plans.items():
+            self._put_before(model, context, find_input(model, name), plan)
+        return PreparedInNumpy(plans, self.geometry)
+
+    def _plan(self, value: Value) -> Preparation:
+        shape = value.shape
+        if shape is None or len(shape) != 4:
+            raise PassError(
+                f"{value.name!r} is {value.type}, not [batch, channels, height, width] or "
+                "[batch, height, width, channels]"
+            )
+        channels_last = self.channels == "last" if self.channels else _has_channels_last(value)
+        _, height, width, count = _channels_last(shape, channels_last)
+        if self.bgr and dims.known_different(count, 3):
+            raise PassError(f"bgr is for 3 channels, and {value.name!r} is {value.type}")
+        numbers = {"scale": self.scale, "mean": self.mean, "std": self.std, "fill": self.fill}
+        arrays = {name: _per_channel(name, given, count) for name, given in numbers.items()}
+        if not arrays["std"].all():
+            raise UsageError("std cannot be 0")
+        plan = Preparation(
+            value.dtype,
+            channels_last,
+            self.bgr,
+            self.resize,
+            self._size(value, height, width),
+            **arrays,
+        )
+        if not value.dtype.is_float and (value.dtype is not DType.UINT8 or plan.normalizes):
+            raise PassError(
+                f"{value.name!r} is {value.dtype}, which does not hold normalized pixels. "
+                "For a uint8 input that takes them as they are, pass scale=1 and no mean or std."
+            )
+        return plan
+
+    def _size(self, value: Value, height: object, width: object) -> tuple[int, ...]:
+        if not self.resize:
+            return ()
+        if not self.size:
+            if isinstance(height, int) and isinstance(width, int) and height * width:
+                return height, width
+            raise PassError(
+                f"{value.name!r} is {value.type}, so say what to resize to, as in size=[640, 640]"
+            )
+        if len(self.size) != 2 or min(self.size) < 1 or math.prod(self.size) > 2**31:
+            raise UsageError("size takes a height and a width, as in [640, 640]")
+        for fixed, wanted in zip((height, width), self.size, strict=True):
+            if isinstance(fixed, int) and fixed != wanted:
+                raise PassError(
+                    f"{value.name!r} is {value.type}, not of {list(self.size)}. Leave size out."
+                )
+        return self.size
+
+    def _put_before(self, model: Model, context: Context, old: Value, plan: Preparation) -> None:
+        image = model.graph.add_input(old.name, _image_type(model, old, plan))
+        image.doc_string, image.metadata = old.doc_string, old.metadata
+        prepared, geometry = _prepared(Builder(model), image, plan, self.geometry)
+        old.replace_uses(prepared)
+        replace_inputs(model, [old], [image])
+        prepared.name = f"{image.name}_derived"
+        require_free(model, geometry)
+        model.graph.set_outputs([*model.graph.outputs, *new_outputs(model, context, geometry)])
+
+
+def _has_channels_last(value: Value) -> bool:
+    """Go by the axis that a convolution takes for its channels, or else by the sizes."""
+    assert value.shape is not None
+    first, last = (_reaches_channels(value, axis) for axis in (1, 3))
+    if first != last:
+        return last
+    first, last = (dims.known_le(value.shape[axis], _MOST_CHANNELS) for axis in (1, 3))
+    return last and not first
+
+
+def _reaches_channels(value: Value, axis: int) -> bool:
+    pending, seen = [(value, axis)], set()
+    while pending:
+        value, axis = pending.pop()
+        for node, slot in value.uses:
+            if node.is_op("Conv", "ConvInteger", "QLinearConv"):
+                if (slot, axis) == (0, 1):
+                    return True
+            elif ops.has(node, Trait.ELEMENTWISE | Trait.MOVING) or node.is_op(
+                "QuantizeLinear", "DequantizeLinear", "Pad", "Resize"
+            ):
+                rule = ops.axis_rule(node)
+                found = rule and rule.of_operand(slot, axis)
+                if found and 0 in found.results and (node, found.results[0]) not in seen:
+                    seen.add((node, found.results[0]))
+                    pending.append((node.output, found.results[0]))
+    return False
+
+
+def _channels_last(shape: tuple[T, ...], already: bool) -> tuple[T, ...]:
+    return shape if already else (shape[0], *shape[2:], shape[1])
+
+
+def _per_channel(name: str, given: _Numbers, count: object) -> Array:
+    with np.errstate(over="ignore"):
+        numbers = np.array(given, np.float32).reshape(-1)
+    if not numbers.size or (isinstance(count, int) and numbers.size not in (1, count)):
+        raise UsageError(f"{name} takes one number, or one for each of {count} channels")
+    if not np.isfinite(numbers).all():
+        raise UsageError(f"{name} must be finite")
+    return numbers
+
+
+def _image_type(model: Model, old: Value, plan: Preparation) -> TensorType:
+    stated = Output("", old, old.declared).type
+    assert isinstance(stated, TensorType) and stated.shape is not None
+    batch, height, width, channels = _channels_last(stated.shape, plan.channels_last)
+    if not isinstance(channels, int) and (count := plan.channel_count) > 1:
+        channels = count
+    if plan.resize:
+        # An old name may stand on outputs too, where it goes on meaning the network's size.
+        kinds = [*(v.type for v in model.graph.inputs), *(o.type for o in model.graph.outputs)]
+        shapes = (kind.shape for kind in kinds if isinstance(kind, TensorType))
+        taken = {str(dim) for shape in shapes if shape is not None for dim in shape}
+        height, width = (dims.symbol(unused_name(name, taken)) for name in ("height", "width"))
+    return TensorType(DType.UINT8, (batch, height, width, channels))
+
+
+def _prepared(
+    b: Builder, image: Value, plan: Preparation, with_geometry: bool
+) -> tuple[Value, dict[str, Value]]:
+    """What the network gets for `image`, and the outputs that say where the image lies in it."""
+    x = b.Gather(image, [2, 1, 0], axis=3) if plan.bgr else image
+    if not plan.channels_last:
+        x = b.Transpose(x, perm=[0, 3, 1, 2])
+    x, geometry = b.Cast(x, to=DType.FLOAT32), {}
+    if plan.resize:
+        own = b.Cast(b.Gather(b.Shape(image), [1, 2]), to=DType.FLOAT32)
+        target = b.constant(plan.size, DType.FLOAT32)
+        scaled = _scaled_size(b, own, target, plan)
+        x = _resized(b, x, scaled, plan)
+        border = b.Sub(target, scaled)
+        # Of an odd border or overhang, the smaller half comes first.
+        before = b.Cast(b.Div(border, 2.0), to=DType.INT64)
+        if plan.resize == "letterbox":
+            x = _bordered(b, x, before, b.Sub(b.Cast(border, to=DType.INT64), before), plan)
+        elif plan.resize == "crop":
+            starts = b.Neg(before)
+            x = b.Slice(
+                x, starts, b.Add(starts, plan.size), [1, 2] if plan.channels_last else [2, 3]
+            )
+        # This states the size, which no inference would work out. 0 keeps an axis as it is.
+        x = b.Reshape(x, _on_axes(plan, 0, plan.size[0], plan.size[1], 0))
+        if with_geometry:
+            both = b.Div(scaled, own), b.Cast(before, to=DType.FLOAT32)
+            pairs = zip(GEOMETRY_OUTPUTS, both, strict=True)
+            geometry = {name: b.Gather(value, [1, 0]) for name, value in pairs}
+    steps = ("Mul", plan.scale, 1), ("Sub", plan.mean, 0), ("Div", plan.std, 1)
+    for op_type, numbers, neutral in steps:
+        if np.any(numbers != neutral):
+            x = b.op(op_type, x, _along_channels(numbers, plan))
+    if plan.resize and not plan.dtype.is_float:
+        x = b.Round(x)
+    return x if plan.dtype is DType.FLOAT32 else b.Cast(x, to=plan.dtype), geometry
+
+
+def _scaled_size(b: Builder, own: Value, target: Value, plan: Preparation) -> Value:
+    """The height and width of the image once it is scaled, before a border or a crop."""
+    if plan.resize == "stretch":
+        return target
+    # What each side would be if the other had its target. Multiplying first keeps halves exact.
+    following = b.Round(
+        b.Div(b.Mul(own, b.constant(plan.size[::-1], DType.FLOAT32)), b.Gather(own, [1, 0]))
+    )
+    return (
+        b.Max(following, target) if plan.resize == "crop" else b.Max(b.Min(following, target), 1.0)
+    )
+
+
+def _resized(b: Builder, x: Value, size: Value, plan: Preparation) -> Value:
+    shape, height_and_width = b.Shape(x), b.Cast(size, to=DType.INT64)
+    if plan.channels_last:
+        sizes = b.Concat(b.Gather(shape, [0]), height_and_width, b.Gather(shape, [3]), axis=0)
+    else:
+        sizes = b.Concat(b.Gather(shape, [0, 1]), height_and_width, axis=0)
+    unused = None if b.opset >= _RESIZE_WITH_OPTIONAL_INPUTS else b.constant([], DType.FLOAT32)
+    return b.Resize(x, unused, unused, sizes, mode="linear")
+
+
+def _bordered(b: Builder, x: Value, before: Value, after: Value, plan: Preparation) -> Value:
+    sides = [[0], before, [0]] if plan.channels_last else [[0, 0], before]
+    sides += [[0], after, [0]] if plan.channels_last else [[0, 0], after]
+    pads = b.Concat(*sides, axis=0)
+    if plan.fill.size == 1:
+        return b.Pad(x, pads, plan.fill[0])
+    fill = _along_channels(plan.fill, plan)  # Pad fills all channels alike.
+    return b.Add(b.Pad(b.Sub(x, fill), pads), fill)
+
+
+def _on_axes(plan: Preparation, batch: int, height: int, width: int, channels: int) -> list[int]:
+    return (
+        [batch, height, width, channels] if plan.channels_last else [batch, channels, height, width]
+    )
+
+
+def _along_channels(numbers: Array, plan: Preparation) -> Array:
+    return numbers.reshape(_on_axes(plan, 1, 1, 1, -1)[1:])
