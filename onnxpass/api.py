@@ -1,9 +1,10 @@
-"""The public API. `onnxpass` hands these names out on first use, so that it imports quickly."""
+"""The public API. `onnxpass` reads these imports, and makes each one on its name's first use."""
 
 from __future__ import annotations
 
 from onnxpass import dims, ops
-from onnxpass.analysis.facts import Facts, NotKnown, Site, infers
+from onnxpass.analysis.facts import Facts, InferenceRule, NotKnown, Site, infers
+from onnxpass.analysis.inference import Inference
 from onnxpass.analysis.layout import slice_extent
 from onnxpass.analysis.reshaping import reshape_outcome
 from onnxpass.dims import Dim
@@ -20,147 +21,211 @@ from onnxpass.errors import (
 )
 from onnxpass.excerpts import excerpt
 from onnxpass.inspection.difference import Diff, diff
+from onnxpass.inspection.difference.structure import Change, ChangeKind
+from onnxpass.inspection.difference.values import ValueComparison
 from onnxpass.inspection.faults import Fault, check
-from onnxpass.inspection.overview import Info, info
+from onnxpass.inspection.faults.fault import FaultKind
+from onnxpass.inspection.flops import Flops
+from onnxpass.inspection.overview import Info, InterfaceEntry, Weights, info
+from onnxpass.io.external import DataFile
 from onnxpass.io.files import input_file, output_file
 from onnxpass.ir.builder import Builder
 from onnxpass.ir.graph import Graph, Node, Output, Use, Value, remove_if_unused
+from onnxpass.ir.journal import Journal
 from onnxpass.ir.module import Checkpoint, Function
+from onnxpass.ir.schemas import Signature
 from onnxpass.ir.tensors import Array, Tensor
+from onnxpass.ir.topology import Topology
 from onnxpass.ir.types import DType, OtherType, Shape, TensorType, Type, types_conflict
 from onnxpass.keras_import import from_keras
-from onnxpass.model import Model, load, oldest_ir_version, save
-from onnxpass.pipeline.context import Context
+from onnxpass.model import Model, Source, load, oldest_ir_version, save
+from onnxpass.pipeline.context import Context, Pipeline
 from onnxpass.pipeline.manager import run
 from onnxpass.pipeline.passes import Edit, Pass, Repeat, RulePass
 from onnxpass.pipeline.registry import Registry, registry
-from onnxpass.pipeline.result import Hooks, Result, Step
+from onnxpass.pipeline.result import Hooks, Result, Step, Summary
+from onnxpass.pipeline.stages import Mismatch
 from onnxpass.pipeline.targets import Target
 from onnxpass.pipeline.text import parse_pipeline
 from onnxpass.report.listing import to_text
 from onnxpass.report.page import Report
-from onnxpass.report.viewer import view
+from onnxpass.report.viewer import Viewer, view
 from onnxpass.rewrite.driver import Rewrite
+from onnxpass.rewrite.matcher import Match, Matcher
 from onnxpass.rewrite.patterns import Pattern, constants, op, optional, variables
 from onnxpass.rewrite.rules import Replacement, Rule, rule
 from onnxpass.runtime.backend import (
     Backend,
     CrashError,
+    Level,
     LoadError,
     MissingRuntimeError,
     Session,
     UnsupportedError,
 )
-from onnxpass.runtime.budget import ErrorBudget, error_metric
-from onnxpass.runtime.compare import Tolerance
-from onnxpass.runtime.feeds import Feeds, ValueInfo, misfit
-from onnxpass.runtime.latency import Benchmark, SpeedUp, bench, time_sessions, timing_feeds
-from onnxpass.runtime.runner import Outputs, Runner, Runtime
+from onnxpass.runtime.budget import ErrorBudget, Metric, error_metric
+from onnxpass.runtime.compare import Comparison, Tolerance
+from onnxpass.runtime.feeds import Feeds, FeedSource, ValueInfo, misfit
+from onnxpass.runtime.latency import (
+    Benchmark,
+    SpeedUp,
+    Workload,
+    bench,
+    time_sessions,
+    timing_feeds,
+)
+from onnxpass.runtime.latency.results import Timing
+from onnxpass.runtime.latency.workloads import Shapes
+from onnxpass.runtime.runner import Clock, Outputs, Runner, Runtime
 from onnxpass.runtime.verify import Case, Contract, Criterion, Trial, Verdict, Verifier
 from onnxpass.runtime.worker import backend_version
 from onnxpass.shortcuts import optimize
 
-__all__ = [
-    "Array",
-    "Backend",
-    "Benchmark",
-    "Builder",
-    "Case",
-    "Checkpoint",
-    "Context",
-    "Contract",
-    "CrashError",
-    "Criterion",
-    "DType",
-    "Diff",
-    "Dim",
-    "Edit",
-    "ErrorBudget",
-    "Facts",
-    "Fault",
-    "Feeds",
-    "FileError",
-    "Function",
-    "Graph",
-    "Hooks",
-    "Info",
-    "InvalidModelError",
-    "LoadError",
-    "MissingRuntimeError",
+# The comments are the headings of docs/api.md.
+__all__ = [  # noqa: RUF022
+    # Loading and saving
+    "load",
+    "save",
     "Model",
-    "Node",
-    "NotKnown",
-    "OnnxpassError",
-    "OnnxpassWarning",
-    "OtherType",
-    "Output",
-    "Outputs",
-    "Pass",
-    "PassError",
-    "Pattern",
-    "Registry",
+    "Source",
+    "from_keras",
+    # Running passes
+    "optimize",
+    "run",
+    "Pipeline",
+    "parse_pipeline",
     "Repeat",
-    "Replacement",
-    "Report",
+    "registry",
+    "Registry",
+    "Feeds",
+    "FeedSource",
+    "Tolerance",
+    "ErrorBudget",
+    "error_metric",
+    # Results
     "Result",
+    "Summary",
+    "Step",
+    "Verdict",
+    "Hooks",
     "Rewrite",
-    "Rule",
-    "RulePass",
+    "Report",
+    # Inspecting
+    "info",
+    "Info",
+    "to_text",
+    "view",
+    "Viewer",
+    "check",
+    "Fault",
+    "diff",
+    "Diff",
+    "Change",
+    # Latency
+    "bench",
+    "Benchmark",
+    "Workload",
+    "Timing",
+    "SpeedUp",
+    # Errors
+    "OnnxpassError",
+    "UsageError",
+    "FileError",
+    "MissingRuntimeError",
+    "InvalidModelError",
+    "PassError",
     "RunError",
+    "LoadError",
+    "UnsupportedError",
+    "CrashError",
+    "VerificationError",
+    "OnnxpassWarning",
+    # Writing a pass
+    "Pass",
+    "RulePass",
+    "Edit",
+    "Context",
+    "did_you_mean",
+    "input_file",
+    "output_file",
+    # Rewrite rules
+    "rule",
+    "Rule",
+    "Replacement",
+    "Pattern",
+    "op",
+    "variables",
+    "constants",
+    "optional",
+    # The graph
+    "Graph",
+    "Node",
+    "Value",
+    "Use",
+    "Output",
+    "Function",
+    "Checkpoint",
+    "Builder",
+    "remove_if_unused",
+    "excerpt",
+    "oldest_ir_version",
+    # Tensors and types
+    "Tensor",
+    "Array",
+    "DType",
+    "Type",
+    "TensorType",
+    "OtherType",
+    "types_conflict",
+    # Symbolic shapes
+    "Shape",
+    "Dim",
+    "dims",
+    "reshape_outcome",
+    "slice_extent",
+    # The table of ops, and inference for your own
+    "ops",
+    "infers",
+    "Site",
+    "Facts",
+    "NotKnown",
+    # Verifying an edit
+    "Contract",
+    "Trial",
+    "Case",
+    "Criterion",
+    "Verifier",
+    "Outputs",
+    "ValueInfo",
+    "misfit",
+    # Runtimes and targets
     "Runner",
     "Runtime",
-    "Session",
-    "Shape",
-    "Site",
-    "SpeedUp",
-    "Step",
-    "Target",
-    "Tensor",
-    "TensorType",
-    "Tolerance",
-    "Trial",
-    "Type",
-    "UnsupportedError",
-    "UsageError",
-    "Use",
-    "Value",
-    "ValueInfo",
-    "Verdict",
-    "VerificationError",
-    "Verifier",
-    "backend_version",
-    "bench",
-    "check",
-    "constants",
-    "did_you_mean",
-    "diff",
-    "dims",
-    "error_metric",
-    "excerpt",
-    "from_keras",
-    "infers",
-    "info",
-    "input_file",
-    "load",
-    "misfit",
-    "oldest_ir_version",
-    "op",
-    "ops",
-    "optimize",
-    "optional",
-    "output_file",
-    "parse_pipeline",
-    "registry",
-    "remove_if_unused",
-    "reshape_outcome",
-    "rule",
-    "run",
-    "save",
-    "slice_extent",
     "time_sessions",
     "timing_feeds",
-    "to_text",
-    "types_conflict",
-    "variables",
-    "view",
+    "Target",
+    "Backend",
+    "Session",
+    "backend_version",
+    # Further types in signatures
+    "ChangeKind",
+    "Clock",
+    "Comparison",
+    "DataFile",
+    "FaultKind",
+    "Flops",
+    "Inference",
+    "InferenceRule",
+    "InterfaceEntry",
+    "Journal",
+    "Level",
+    "Match",
+    "Matcher",
+    "Metric",
+    "Mismatch",
+    "Shapes",
+    "Signature",
+    "Topology",
+    "ValueComparison",
+    "Weights",
 ]

@@ -40,7 +40,21 @@ def from_keras(
     feeds: FeedSource | Iterable[FeedSource] = (),
     verify: bool = True,
 ) -> tuple[Model, Result]:
-    """An optimized model from a .keras or .h5 file, with a verdict against Keras's predictions."""
+    """Import a Keras model and optimize it. This needs the `keras` extra.
+
+    Args:
+        path: A .keras or .h5 file. It is loaded in Keras's safe mode.
+        feeds: Inputs to verify on. Without them, inputs are generated.
+        verify: Whether to compare the result with Keras's predictions.
+
+    Returns:
+        The model, and the result of optimizing it, whose verdict is against Keras.
+
+    Raises:
+        UsageError: Keras is missing, or cannot load the file.
+        PassError: Keras cannot export the model.
+        VerificationError: The model does not give Keras's predictions.
+    """
     source = _load(Path(path))
     model = _exported(source)
     given = load_feeds(feeds, declared_inputs(model))

@@ -44,6 +44,7 @@ class Model(Module):
     """
 
     inference: Inference
+    """What answers `Value.type` and `Value.elements`."""
     data_files: tuple[DataFile, ...] = ()
     """The external data that the model was loaded with."""
     _path: Path | None = None

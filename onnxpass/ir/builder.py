@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
@@ -15,10 +15,12 @@ from onnxpass.errors import UsageError, did_you_mean
 from onnxpass.ir.attributes import normalize_attribute
 from onnxpass.ir.clone import Cloner
 from onnxpass.ir.graph import Graph, Node, Output, Value
-from onnxpass.ir.module import Module
 from onnxpass.ir.schemas import Signature, signature
 from onnxpass.ir.tensors import Tensor
 from onnxpass.ir.types import DType, TensorType
+
+if TYPE_CHECKING:
+    from onnxpass.model import Model
 
 # The dtypes that a Python literal prefers, by the kind of array that numpy makes of it.
 _PREFERRED = {
@@ -37,8 +39,8 @@ class Builder:
     values keep their own.
     """
 
-    def __init__(self, target: Module | Graph) -> None:
-        self.graph = target.graph if isinstance(target, Module) else target
+    def __init__(self, target: Model | Graph) -> None:
+        self.graph = target if isinstance(target, Graph) else target.graph
 
     @property
     def opset(self) -> int:
@@ -64,7 +66,19 @@ class Builder:
         name: str = "",
         **settings: Any,
     ) -> Node:
-        """Add a node with this many `outputs`, or as few as the op allows."""
+        """Add a node, and return it.
+
+        Args:
+            op_type: The op's name.
+            *inputs: Values, arrays or Python numbers, with None for an omitted one.
+            outputs: How many results it has. The default is as few as the op allows.
+            domain: The op's domain, which is imported if the model lacks it.
+            name: The node's name.
+            **settings: Attributes, and inputs by their names in the schema. None leaves one out.
+
+        Raises:
+            UsageError: The opset lacks the op, or an input or setting does not suit it.
+        """
         known = self._signature(op_type, domain)
         operands = list(inputs)
         settings = {key: value for key, value in settings.items() if value is not None}
@@ -94,7 +108,13 @@ class Builder:
     def constant(
         self, data: Any, dtype: int | str | DTypeLike | None = None, name: str = "constant"
     ) -> Value:
-        """Add a constant. Python floats become float32, and integers int64, unless told."""
+        """Add an initializer, and return its value.
+
+        Args:
+            data: A Tensor, an array, or Python numbers or text.
+            dtype: What to convert to. By default Python floats become float32, and integers int64.
+            name: The name to wish for. Lowering makes it unique.
+        """
         if dtype is not None:
             array = data.array if isinstance(data, Tensor) else np.asarray(data)
             data = array.astype(DType.of(dtype).numpy, copy=False)
@@ -110,11 +130,17 @@ class Builder:
         dtype: int | str | DTypeLike,
         shape: Sequence[Dim | str | None] | None = None,
     ) -> Value:
-        """Add an input. A dim is a number, a name, or None for unknown."""
+        """Add an input, and return its value.
+
+        Args:
+            name: What callers feed it as.
+            dtype: Anything that `DType.of` takes, such as "float32".
+            shape: Each dim is a number, a name, or None for unknown. None leaves the rank unknown.
+        """
         return self.graph.add_input(name, TensorType.of(dtype, shape))
 
     def output(self, value: Value, name: str | None = None) -> None:
-        """Add an output, whose type is inferred."""
+        """Make `value` a further output, under `name` or its own. Its type is inferred."""
         self.graph.set_output(self.graph.output_count, Output(name or value.name, value))
 
     def body(self, name: str = "body") -> Builder:
@@ -129,14 +155,18 @@ class Builder:
     ) -> list[Value]:
         """Copy a graph of any model to here, reading `inputs`, and return its outputs.
 
-        `attributes` resolves the references in a function's graph.
+        Args:
+            source: The main graph of a model, a function's graph or a body.
+            inputs: What stands for each of its inputs. None takes the input's default.
+            attributes: What resolves the references in a function's graph.
         """
         return Cloner(attributes).inline(source, self.graph, inputs)
 
     def copy(self, nodes: Iterable[Node], values: Mapping[Value, Value]) -> dict[Value, Value]:
         """Copy nodes of any model, given in order, to here. They read `values[v]` for `v`.
 
-        Returns `values` with the copies of the nodes' results added.
+        Returns:
+            `values`, with the copies of the nodes' results added.
         """
         cloner = Cloner()
         cloner.copies.update(values.items())

@@ -74,7 +74,10 @@ class Value(_Member):
     """A graph input, a constant or the result of a node. Lowering makes its name unique."""
 
     declared: ProtoField[onnx.TypeProto] = ProtoField()
-    """What the model states. It binds the model's inputs, and elsewhere may be stale."""
+    """What the model states. It binds the model's inputs, and elsewhere may be stale.
+
+    Assign it or use `declare`. A change in place is noticed too, but only at the end of the pass.
+    """
     initializer: Tensor | onnx.SparseTensorProto | None = None
     """The stored data. On an input it is only a default, so rules read `constant` instead."""
     is_input: bool = False
@@ -162,7 +165,15 @@ class Value(_Member):
         self.graph._module.inference.trust(self, new_type)
 
     def replace_uses(self, new: Value, uses: Iterable[Use] | None = None) -> None:
-        """Make all of this value's readers, or those in `uses`, read `new`."""
+        """Make this value's readers read another. An output keeps its name.
+
+        Args:
+            new: What they read from now on. If it is computed from this value, give `uses`.
+            uses: The operands to change. The default is all of them.
+
+        Raises:
+            InvalidModelError: A reader cannot see `new`, which lies in another subgraph.
+        """
         for node, slot in self.uses if uses is None else list(uses):
             node._set_input(slot, new, likely_old=self)
 
@@ -198,6 +209,7 @@ class Node(_Member):
     domain: str = ""
     overload: str = ""
     attributes: DictField[str, Any] = DictField(_Attributes)
+    """A dict, which may be changed. Lists become tuples, and floats are rounded to float32."""
     input_count: int = 0
     output_count: int = 0
     bodies: tuple[Graph, ...] = ()
@@ -369,12 +381,14 @@ class Output:
 
 
 class Graph(Recorded):
-    """A scope: the main graph, a function's, or the body of an If, Loop or Scan."""
+    """A scope: the main graph, a function's, or a body (the subgraph of an If, Loop or Scan)."""
 
     parent: Graph | None
+    """The graph around a body."""
     root: Graph
     """The main or function graph that this one is nested in, or itself."""
     topology: Topology
+    """The store of all connections. Read it through `networkx`."""
     name: str
     inputs: tuple[Value, ...] = ()
     doc_string: str = ""
@@ -501,7 +515,12 @@ class Graph(Recorded):
         return scope is not None and value.alive
 
     def add_input(self, name: str, declared: Type | None = None) -> Value:
-        """Append an input."""
+        """Append an input, and return its value.
+
+        Args:
+            name: What callers feed it as.
+            declared: Its type. An input of the main graph needs one.
+        """
         value = self.add_source(name, is_input=True, declared=declared and declared.to_proto())
         self.journal.perform(_append_input, _pop_input, self, value)
         return value
@@ -513,7 +532,14 @@ class Graph(Recorded):
         return value
 
     def set_inputs(self, inputs: Sequence[Value]) -> None:
-        """Reorder the inputs, or make constants inputs. One left out must be unused or stored."""
+        """Make `inputs` the list of inputs, in that order.
+
+        A constant among them becomes an input with a default, and an input with a default that is
+        left out becomes a constant.
+
+        Raises:
+            InvalidModelError: An input that is left out is read, and has no default.
+        """
         kept = set(inputs)
         for value in self.inputs:
             if value in kept:
@@ -569,7 +595,19 @@ class Graph(Recorded):
         name: str = "",
         **fields: Any,
     ) -> Node:
-        """Add a node exactly as given, with results of these names. `Builder` is the easy way."""
+        """Add a node exactly as given, and return it. `Builder` is the easy way.
+
+        Args:
+            op_type: The op's name.
+            inputs: The operands, with None for an omitted one.
+            attributes: In the form that `Node.attributes` has. They are copied, and not checked.
+            outputs: The names of the results, with None for an omitted one.
+            name: The node's name.
+            **fields: Other fields of `Node`, such as `domain`.
+
+        Raises:
+            InvalidModelError: This graph cannot see one of `inputs`.
+        """
         node = Node(self, op_type, name, attributes=attributes, **fields)
         own = vars(node)
         own["input_count"], own["output_count"] = len(inputs), len(outputs)
@@ -584,7 +622,11 @@ class Graph(Recorded):
         return node
 
     def remove_node(self, node: Node) -> None:
-        """Remove a node whose results nothing reads, with its bodies."""
+        """Remove `node`, with its subgraphs.
+
+        Raises:
+            InvalidModelError: One of its results is still read.
+        """
         for value in node.results:
             if value.user_count:
                 raise InvalidModelError(f"cannot remove {node}: {value.users[0]} reads it")
@@ -599,7 +641,11 @@ class Graph(Recorded):
             self.journal.perform(_close, _open, body._return)
 
     def remove_constant(self, value: Value) -> None:
-        """Remove a stored tensor that nothing reads."""
+        """Remove the initializer `value`.
+
+        Raises:
+            InvalidModelError: It is still read.
+        """
         if value.user_count:
             raise InvalidModelError(f"cannot remove {value.name!r}: {value.users[0]} reads it")
         self.journal.perform(_remove_source, _add_source, value)
@@ -611,7 +657,8 @@ class Graph(Recorded):
 def remove_if_unused(values: Iterable[Value]) -> list[Value]:
     """Remove those of `values` that nothing reads, and all that only they needed.
 
-    Returns the values that lost a reader and remain.
+    Returns:
+        The values that lost a reader and remain.
     """
     pending = list(values)
     remaining: dict[Value, None] = {}

@@ -32,7 +32,7 @@ class Inference(Protocol):
 
 @dataclass(frozen=True)
 class Function:
-    """A model-local function."""
+    """A model-local function. A node calls it by having its domain, name and overload."""
 
     name: str
     domain: str
@@ -41,6 +41,7 @@ class Function:
     attributes: tuple[str, ...] = ()
     """The attributes that have no default."""
     defaults: tuple[tuple[str, object], ...] = ()
+    """The other attributes, each with its default."""
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -77,7 +78,9 @@ class Module(Recorded):
     """The state of a model. Assigning a field is a change that the journal can undo."""
 
     graph: Graph
+    """The main graph."""
     functions: DictField[tuple[str, str, str], Function] = DictField()
+    """The local functions, by `Function.key`."""
     opsets: DictField[str, int] = DictField()
     """The version of each domain. The standard domain is ""."""
     ir_version: int = 0
@@ -87,12 +90,14 @@ class Module(Recorded):
     model_version: int = 0
     doc_string: str = ""
     metadata: DictField[str, str] = DictField()
+    """The model's `metadata_props`, as a dict."""
     leftovers: ProtoField[onnx.ModelProto] = ProtoField()
     """Fields that the IR only carries along, such as training information."""
     origin: int | None = None
     """The journal's position when the model was loaded, if it was."""
     inference: Inference
     ids: Iterator[int]
+    """The source of `Node.id` and `Value.id`."""
     _journal: Journal
     _stand_in: Module
     """A second object with the same fields, which the graphs and the journal refer to.
@@ -117,6 +122,7 @@ class Module(Recorded):
 
     @property
     def journal(self) -> Journal:
+        """The record of changes. Passes use `checkpoint` instead."""
         return self._journal
 
     @property
@@ -134,7 +140,7 @@ class Module(Recorded):
         return [self.graph, *(function.graph for function in self.functions.values())]
 
     def checkpoint(self) -> Checkpoint:
-        """The model's present state. It costs nothing, since no graph is copied."""
+        """The model's present state. It is cheap, since no graph is copied."""
         _sync_between_passes(self._journal)
         return Checkpoint(self._journal, self._journal.position)
 
@@ -180,7 +186,13 @@ class Module(Recorded):
         return [self.functions[key] for key in keys]
 
     def value(self, name: str) -> Value:
-        """The tensor of this name: an input or output, else the outermost that has it."""
+        """The tensor of this `name`: an input or output, else the outermost that has it.
+
+        It searches the whole graph, so a loop over many names should make a dict instead.
+
+        Raises:
+            UsageError: There is none. The message offers near names.
+        """
         public = {output.name: output.value for output in self.graph.outputs}
         public |= {value.name: value for value in self.graph.inputs}
         if name in public:
@@ -193,7 +205,11 @@ class Module(Recorded):
         raise UsageError(f"the model has no tensor {name!r}.{hint}")
 
     def node(self, name: str) -> Node:
-        """The node of this name, in the main graph or a body."""
+        """The node of this `name`, in the main graph or a subgraph.
+
+        Raises:
+            UsageError: There is none. The message offers near names.
+        """
         nodes = [node for scope in self.graph.scopes() for node in scope.nodes if node.name]
         for node in nodes:
             if node.name == name:

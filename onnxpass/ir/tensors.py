@@ -43,7 +43,12 @@ class Extent:
 
 
 class Tensor:
-    """A constant. Its data lies in a numpy array, a TensorProto or a file."""
+    """An immutable constant, with a `dtype` and a `shape`. Its data is in memory or in a file.
+
+    Args:
+        data: What numpy makes an array of, which is copied; or a TensorProto, which is shared.
+        extent: Where the bytes of a TensorProto that holds none lie. It is for the loader.
+    """
 
     def __init__(self, data: ArrayLike | onnx.TensorProto, extent: Extent | None = None) -> None:
         self.extent = extent

@@ -60,7 +60,11 @@ class DType(enum.IntEnum):
 
     @classmethod
     def of(cls, dtype: int | str | DTypeLike) -> DType:
-        """The type with this ONNX number, name ("int32", "float") or numpy dtype."""
+        """The type with this ONNX number, name ("int32", "float") or numpy dtype.
+
+        Raises:
+            UsageError: There is no type of that name.
+        """
         if isinstance(dtype, int):
             return cls(dtype)
         if isinstance(dtype, str):
@@ -110,7 +114,7 @@ class TensorType:
         return cls(DType.of(dtype), None if shape is None else tuple(map(_parse_dim, shape)))
 
     def to_proto(self, spell: Callable[[Dim], str] | None = None) -> onnx.TypeProto:
-        """The ONNX form, in which dims that have no name are left blank."""
+        """The ONNX form. `spell` names each symbolic dim; by default, unnamed ones stay blank."""
         proto = onnx.TypeProto()
         proto.tensor_type.elem_type = self.dtype
         if self.shape is not None:

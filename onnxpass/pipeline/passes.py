@@ -54,9 +54,9 @@ class Pass(abc.ABC):
         """The pipeline text that makes this pass."""
         given = ((o, getattr(self, o.name)) for o in options_of(type(self)))
         arguments = [
-            f"{o.name}={_spell(value)}"
+            f"{o.name}={_literal_text(value)}"
             for o, value in given
-            if o.required or _spell(value) != _spell(o.default)
+            if o.required or _literal_text(value) != _literal_text(o.default)
         ]
         return f"{self.pass_name}({', '.join(arguments)})" if arguments else self.pass_name
 
@@ -109,11 +109,11 @@ class Repeat(Pass):
         return f"repeat({', '.join([*map(str, self.passes), *limit])})"
 
 
-def _spell(value: Any) -> str:
+def _literal_text(value: Any) -> str:
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_spell(k)}: {_spell(v)}" for k, v in value.items()) + "}"
+        return "{" + ", ".join(f"{_literal_text(k)}: {_literal_text(v)}" for k, v in value.items()) + "}"
     if isinstance(value, tuple | list):
-        return f"[{', '.join(map(_spell, value))}]"
+        return f"[{', '.join(map(_literal_text, value))}]"
     if isinstance(value, float) and math.isinf(value):
         return repr(value).replace("inf", "1e999")
     if isinstance(value, str):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
@@ -22,22 +23,35 @@ ENTRY_POINT_GROUP = "onnxpass.passes"
 
 
 class Registry(Mapping[str, type[Pass]]):
-    """Pass classes by name."""
+    """Pass classes by name. `registry()` is the one that pipeline text uses by default."""
 
     def __init__(self) -> None:
         self._passes: dict[str, type[Pass]] = {}
+        self._unread: ModuleType | None = None
+        """A package whose passes are imported only as they are asked for."""
 
     @classmethod
     def discover(cls) -> Registry:
         """A new registry of the passes that installed packages offer."""
         found = cls()
         entries = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+        # With no second package no names can clash, so a command need not import every pass.
+        if len(entries) == 1:
+            with contextlib.suppress(Exception, SystemExit):  # The loop below says what failed.
+                if isinstance(offer := next(iter(entries)).load(), ModuleType):
+                    found._unread = offer
+                    return found
         for entry in sorted(entries, key=lambda entry: entry.name):
             found._add_plugin(f"{entry.name} ({entry.value})", entry.load)
         return found
 
     def add(self, cls: type[Pass]) -> type[Pass]:
-        """Register a pass. This can be a class decorator."""
+        """Register the pass `cls`, and return it. This can be a class decorator.
+
+        Raises:
+            UsageError: Another pass has its name.
+        """
+        self._read_all()
         known = (
             Repeat if cls.pass_name == Repeat.pass_name else self._passes.get(cls.pass_name, cls)
         )
@@ -48,7 +62,13 @@ class Registry(Mapping[str, type[Pass]]):
         return cls
 
     def add_file(self, path: str | os.PathLike[str]) -> None:
-        """Run a Python file and register the passes that it defines."""
+        """Run the Python file at `path`, and register the passes that it defines.
+
+        A file that raises is left out, with a warning.
+
+        Raises:
+            FileError: There is no such file.
+        """
         spec = importlib.util.spec_from_file_location(f"onnxpass_plugin_{Path(path).stem}", path)
         if spec is None or spec.loader is None or not Path(path).is_file():
             raise FileError(f"the plugin {path} is not a .py file that exists")
@@ -62,7 +82,11 @@ class Registry(Mapping[str, type[Pass]]):
         self._add_plugin(os.fspath(path), load)
 
     def create(self, name: str, /, **options: Any) -> Pass:
-        """The pass of this name with these options."""
+        """The pass of this `name` with these `options`.
+
+        Raises:
+            UsageError: There is no such pass, or an option is unknown, missing or of a wrong type.
+        """
         if name not in self:
             raise UsageError(f"there is no pass {name!r}.{did_you_mean(name, [*self, 'repeat'])}")
         return instantiate(self[name], options)
@@ -79,13 +103,25 @@ class Registry(Mapping[str, type[Pass]]):
         for cls in classes:
             self.add(cls)
 
+    def _read_all(self) -> None:
+        if package := self._unread:
+            self._unread = None
+            self._add_plugin(package.__name__, lambda: package)
+
     def __getitem__(self, name: str) -> type[Pass]:
+        if self._unread and isinstance(name, str):
+            cls = getattr(self._unread, name.title().replace("_", ""), None)
+            if inspect.isclass(cls) and issubclass(cls, Pass) and cls.pass_name == name:
+                return cls
+        self._read_all()
         return self._passes[name]
 
     def __iter__(self) -> Iterator[str]:
+        self._read_all()
         return iter(sorted(self._passes))
 
     def __len__(self) -> int:
+        self._read_all()
         return len(self._passes)
 
 

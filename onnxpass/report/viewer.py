@@ -40,7 +40,16 @@ class Viewer:
 
 
 def view(source: Source | Model, *, port: int = 0, browse: bool = True) -> Viewer:
-    """Serve a model to Netron on this machine alone, and open it in a browser if `browse`."""
+    """Serve a model to Netron, on this machine alone. This needs the `view` extra.
+
+    Args:
+        source: A path, bytes, a ModelProto or a Model.
+        port: The port to serve on, or 0 for any free one.
+        browse: Whether to open it in a browser.
+
+    Raises:
+        UsageError: Netron is missing, the model cannot be read, or the port is taken.
+    """
     try:
         import netron
     except ImportError:

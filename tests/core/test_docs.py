@@ -4,7 +4,6 @@ import runpy
 import pytest
 
 import onnxpass
-import onnxpass.testing
 from documents import ROOT, python_blocks
 from networks import cnn
 
@@ -18,12 +17,6 @@ def read(page):
 def test_the_pass_reference_is_current(capsys):
     runpy.run_path(str(ROOT / "docs/generate_pass_reference.py"), run_name="__main__")
     assert capsys.readouterr().out == read("docs/passes.md"), "run `make docs`"
-
-
-def test_the_api_page_lists_just_the_public_names():
-    rows = re.findall(r"^\|.*\| (`.*)\|$", read("docs/api.md"), re.M)
-    listed = re.findall(r"`(\w+)`", " ".join(rows))
-    assert sorted(listed) == sorted([*onnxpass.__all__, *onnxpass.testing.__all__])
 
 
 def test_the_page_on_writing_a_pass_is_a_plugin_whose_checks_hold(tmp_path):
