@@ -57,9 +57,6 @@ class LoweredModel:
         return self.proto
 
 
-Skeleton = LoweredModel
-
-
 def lower(module: Module) -> LoweredModel:
     """Lower `module`, unchecked."""
     module.journal.sync()

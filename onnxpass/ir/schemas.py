@@ -41,8 +41,6 @@ class Signature:
                 return old if old in self.attribute_kinds else new
         return setting
 
-    spelling = setting_name
-
 
 @functools.cache
 def signature(op_type: str, domain: str, opset: int | None) -> Signature | None:

@@ -131,6 +131,11 @@ def registry() -> Registry:
     return Registry.discover()
 
 
+def imported_names(passes: Registry) -> set[str]:
+    """The names that `passes` has without importing more. Those of all plugins are among them."""
+    return set(passes._passes)
+
+
 def instantiate(cls: type[Pass], options: Mapping[str, Any]) -> Pass:
     """Make a pass, with a clear error for an unknown or missing option."""
     known = {option.name: option for option in options_of(cls)}

@@ -60,6 +60,9 @@ def contents():
         "merge a.onnx b.onnx -o out.onnx --connect y=x --report b.onnx",
         "merge b.onnx a.onnx -o a.onnx.data --connect y=x",
         "optimize a.onnx -o out.onnx --feeds f.npz --report f.npz",
+        "run a.onnx -o p.txt -p @p.txt",
+        "optimize a.onnx -o out.onnx --plugin plugin.py --report plugin.py",
+        "bench b.onnx a.onnx --seconds 0.01 --report a.onnx.data",
     ],
 )
 def test_a_command_does_not_destroy_a_file_that_it_reads(capsys, monkeypatch, line):

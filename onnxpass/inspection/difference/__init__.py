@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-
 from onnxpass._version import FORMAT_VERSION
 from onnxpass.inspection.difference.alignment import Alignment
 from onnxpass.inspection.difference.structure import Change, structural_changes
 from onnxpass.inspection.difference.values import ValueComparison, compare_values
-from onnxpass.model import Model, Source, gc_paused, load
+from onnxpass.memory import gc_paused
+from onnxpass.model import Model, Source, load
 from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.feeds import FeedSource, load_feeds
 from onnxpass.runtime.runner import Runtime, declared_inputs
@@ -69,9 +68,3 @@ def diff(
     runtime = Runtime(custom_ops=tuple(map(str, custom_ops)))
     compared = compare_values(a, b, alignment.values, given, runtime, tolerance) if values else None
     return Diff(changes, compared)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "render_diff":
-        raise AttributeError(name)
-    return getattr(importlib.import_module("onnxpass.report.difference"), name)

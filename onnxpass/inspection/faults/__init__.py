@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import onnx
 
@@ -21,7 +19,8 @@ from onnxpass.io.lift import ReadTensor
 from onnxpass.io.lower import lower
 from onnxpass.ir.tensors import Tensor
 from onnxpass.ir.types import DType
-from onnxpass.model import Model, Source, gc_paused, lift_model, read_source
+from onnxpass.memory import gc_paused
+from onnxpass.model import Model, Source, lift_model, read_source
 from onnxpass.runtime.runner import Runtime
 
 __all__ = ["Fault", "check"]
@@ -107,9 +106,3 @@ class _WeightChecker:
                         value.graph.remove_node(value.producer)
                     else:
                         value.graph.remove_constant(value)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "render_faults":
-        raise AttributeError(name)
-    return getattr(importlib.import_module("onnxpass.report.faults"), name)
