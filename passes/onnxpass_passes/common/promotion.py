@@ -1,24 +1,23 @@
-"""Which element types hold which, and which of them onnxruntime can compute with."""
+"""Which element types hold which."""
 
 from __future__ import annotations
 
 import copy
-import functools
-from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 import onnx
-from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
-from onnxpass import DType, Node, Tensor
+from onnxpass import DType, Tensor
 
 NUMERIC = (
     *(DType.BOOL, DType.INT8, DType.UINT8, DType.INT16, DType.UINT16, DType.INT32, DType.UINT32),
     *(DType.INT64, DType.UINT64, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64),
 )
 """The types that promotion may arrive at, from the narrowest to the widest."""
+
+MANTISSA_BITS = {DType.FLOAT16: 11, DType.BFLOAT16: 8, DType.FLOAT32: 24, DType.FLOAT64: 53}
+"""The bits of an integer that each float type holds exactly."""
 
 
 def kind(dtype: DType) -> int:
@@ -73,29 +72,6 @@ def with_dtype(declared: onnx.TypeProto | None, dtype: DType) -> onnx.TypeProto 
     return changed
 
 
-def has_kernel(node: Node, variable: str, dtype: DType) -> bool:
-    """Whether onnxruntime runs `node` with this type for one of its schema's type variables."""
-    version = node.signature.schema.since_version if node.signature else 0
-    kernels = [
-        kernel
-        for kernel in _kernels()[node.domain, node.op_type]
-        if kernel.version_range[0] <= version <= kernel.version_range[1]
-    ]
-    # It runs float16 through float32, and an op without any kernel through its definition.
-    spelling = {DType.FLOAT16: "float", DType.FLOAT32: "float", DType.FLOAT64: "double"}
-    name = f"tensor({spelling.get(dtype, dtype)!s})"
-    return not kernels or any(name in k.type_constraints.get(variable, [name]) for k in kernels)
-
-
-@functools.cache
-def _kernels() -> defaultdict[tuple[str, str], list[Any]]:
-    kernels = defaultdict(list)
-    for kernel in get_all_opkernel_def():
-        if kernel.provider == "CPUExecutionProvider":
-            kernels[kernel.domain, kernel.op_name].append(kernel)
-    return kernels
-
-
 def holds_exactly(wide: DType, narrow: DType) -> bool:
     """Whether every value of `narrow` is one of `wide`."""
     if not (wide in MANTISSA_BITS or wide.is_integer) or wide.bits < 8:
@@ -106,7 +82,3 @@ def holds_exactly(wide: DType, narrow: DType) -> bool:
         loses_sign = narrow.name.startswith("INT") and wide.name.startswith("UINT")
         return narrow.bits <= MANTISSA_BITS.get(wide, wide.bits - 1) and not loses_sign
     return narrow in MANTISSA_BITS and wide in MANTISSA_BITS and wide.bits > narrow.bits
-
-
-# The bits of an integer that each float type holds exactly.
-MANTISSA_BITS = {DType.FLOAT16: 11, DType.BFLOAT16: 8, DType.FLOAT32: 24, DType.FLOAT64: 53}

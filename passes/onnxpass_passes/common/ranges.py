@@ -13,6 +13,7 @@ Where the end of such a chain fits int32, the whole chain may therefore be compu
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
@@ -88,6 +89,7 @@ class Ranges:
         self._unbounded = unbounded
         self._held: dict[Value, Interval] = {}
         self._required: dict[Value, Interval] = {}
+        self._outputs = functools.cache(lambda graph: graph.outputs)
 
     def of(self, value: Value) -> Interval:
         """The numbers that `value` holds in every run that does not fail."""
@@ -131,9 +133,20 @@ class Ranges:
             return False
         return all(
             self.of(value).within(room)
-            or all(_reads_low_bits(use, dtype, narrowed) for use in value.uses)
+            or all(self._reads_low_bits(use, dtype, narrowed) for use in value.uses)
             for value in node.results
         )
+
+    def _reads_low_bits(self, use: Use, dtype: DType, narrowed: Container[Node]) -> bool:
+        node, slot = use
+        if node.is_return:
+            stated = self._outputs(node.graph)[slot].type
+            target = stated.dtype if isinstance(stated, TensorType) else DType.UNDEFINED
+        elif node.is_op("Cast"):
+            target = node.output.dtype
+        else:
+            return node in narrowed and _keeps_low_bits(node) and slot in _data_slots(node)
+        return target.is_integer and target.bits <= dtype.bits
 
     def _hold(self, value: Value) -> Interval:
         room = ANYTHING if value in self._unbounded else limits(value.dtype)
@@ -224,18 +237,6 @@ def _data_slots(node: Node) -> tuple[int, ...]:
 def _keeps_low_bits(node: Node) -> bool:
     # Reductions are left out because onnxruntime sums integers as doubles.
     return ops.has(node, Trait.MOVING) or node.is_op("Add", "CumSum", "Mul", "Neg", "Sub", "Where")
-
-
-def _reads_low_bits(use: Use, dtype: DType, narrowed: Container[Node]) -> bool:
-    node, slot = use
-    if node.is_return:
-        stated = node.graph.outputs[slot].type
-        target = stated.dtype if isinstance(stated, TensorType) else DType.UNDEFINED
-    elif node.is_op("Cast"):
-        target = node.output.dtype
-    else:
-        return node in narrowed and _keeps_low_bits(node) and slot in _data_slots(node)
-    return target.is_integer and target.bits <= dtype.bits
 
 
 def _length(value: Value, axis: object) -> float:

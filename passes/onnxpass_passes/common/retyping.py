@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
-from onnxpass import Builder, DType, Node, Tensor, Value, ops
+from onnxpass import Builder, DType, Node, Tensor, Value, ops, remove_if_unused
 from onnxpass.ops import TypeConstraint
 from onnxpass_passes.common.promotion import convert_exactly, holds_exactly
 from onnxpass_passes.common.ranges import Ranges, limits, whole_numbers
 from onnxpass_passes.common.values import producer
 
-ANY_TYPE = ("Cast", "Shape", "Size")
+Plan: TypeAlias = dict[Node, dict[str, DType]]
+"""For some nodes, in the graph's order, the new type of each type variable that changes."""
+
+_ANY_TYPE = ("Cast", "Shape", "Size")
 """Ops that take every type alike, so that converting their operand would gain nothing."""
 
 
 def constraints_with(node: Node, dtype: DType) -> list[TypeConstraint]:
     """The type constraints of `node` whose operands are all of this type."""
-    if node.bodies or node.has_references or node.is_op("BitCast", "CastLike", *ANY_TYPE):
+    if node.bodies or node.has_references or node.is_op("BitCast", "CastLike", *_ANY_TYPE):
         return []
     if not all(value.dtype for value in (*node.operands, *node.results)):
         return []
@@ -42,12 +46,12 @@ class Retyper:
         self._copies: dict[tuple[Value, DType], Value] = {}
         self._originals: dict[Value, Value] = {}
 
-    def plan(self, nodes: Iterable[Node], old: DType, new: DType) -> dict[Node, dict[str, DType]]:
+    def plan(self, nodes: Iterable[Node], old: DType, new: DType) -> Plan:
         """For each of `nodes`, given in order, the type variables that may go from `old` to `new`.
 
         Integers must stay the same numbers. From one float type to another, rounding may differ.
         """
-        plan: dict[Node, dict[str, DType]] = {}
+        plan: Plan = {}
         narrowed: set[Node] = set()
         # Whether a node may wrap around depends on its readers, so they are decided first.
         for node in reversed(list(nodes)):
@@ -59,15 +63,11 @@ class Retyper:
                     plan[node] = dtypes
                     if 0 in constraint.results:
                         narrowed.add(node)
-        return plan
+        return dict(reversed(plan.items()))
 
     def rebuild(self, b: Builder, node: Node, dtypes: Mapping[str, DType]) -> list[Value | None]:
         """Build `node` with these types for its type variables. The results are cast back."""
-        inputs = list(node.inputs)
-        for constraint in (c for c in ops.type_constraints(node) if c.variable in dtypes):
-            for slot, value in zip(constraint.operands, operands_of(node, constraint), strict=True):
-                inputs[slot] = self.converted(value, dtypes[constraint.variable])
-        pairs = zip(node.outputs, b.like(node, *inputs).outputs, strict=True)
+        pairs = zip(node.outputs, b.like(node, *self._inputs(node, dtypes)).outputs, strict=True)
         return [old and new and self.cast_back(b, new, old.dtype) for old, new in pairs]
 
     def cast_back(self, b: Builder, value: Value, dtype: DType) -> Value:
@@ -78,13 +78,42 @@ class Retyper:
         self._originals[cast] = value
         return cast
 
-    def before_cast_back(self, value: Value) -> Value | None:
-        """What `cast_back` made `value` of, if it did."""
-        return self._originals.get(value)
+    def is_cast_back(self, value: Value) -> bool:
+        """Whether `cast_back` made `value`."""
+        return value in self._originals
+
+    def carry_out(self, plan: Plan) -> None:
+        """Change the nodes of `plan` in place, so that they keep their names."""
+        for node, dtypes in plan.items():
+            operands, olds = node.operands, [(v, v.dtype, v.uses) for v in node.results]
+            for slot, value in enumerate(self._inputs(node, dtypes)):
+                node.set_input(slot, value)
+            for value, dtype, uses in olds:
+                value.replace_uses(self.cast_back(Builder(node.graph), value, dtype), uses)
+            remove_if_unused(operands)
+
+    def skip_casts_back(self) -> None:
+        """Let the readers that take any type read what was cast back, and remove idle Casts."""
+        for cast, original in self._originals.items():
+            for reader in cast.users if cast.alive else ():
+                if reader.is_op("Cast") and reader.output.dtype is original.dtype:
+                    reader.output.replace_uses(original)
+                    remove_if_unused(reader.results)
+                elif reader.is_op(*_ANY_TYPE):
+                    reader.set_input(0, original)
+            remove_if_unused([cast])
+
+    def _inputs(self, node: Node, dtypes: Mapping[str, DType]) -> list[Value | None]:
+        inputs = list(node.inputs)
+        for constraint in (c for c in ops.type_constraints(node) if c.variable in dtypes):
+            for slot, value in zip(constraint.operands, operands_of(node, constraint), strict=True):
+                inputs[slot] = self.converted(value, dtypes[constraint.variable])
+        return inputs
 
     def converted(self, value: Value, dtype: DType) -> Value:
         """`value` in another type."""
-        value = self._originals.get(value, value)
+        if (original := self._originals.get(value)) and original.dtype is dtype:
+            return original
         while (cast := producer(value, "Cast")) and self._may_skip(cast, dtype):
             value = cast.operands[0]
         if value.dtype is dtype:

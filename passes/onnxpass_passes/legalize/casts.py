@@ -17,6 +17,7 @@ from onnxpass import (
     Graph,
     Model,
     Node,
+    Output,
     PassError,
     Value,
     remove_if_unused,
@@ -29,7 +30,7 @@ from onnxpass_passes.common.promotion import (
     promotes,
     with_dtype,
 )
-from onnxpass_passes.legalize.constraints import constraints_of, wanted_types
+from onnxpass_passes.legalize.constraints import mismatches_of, wanted_types
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,19 @@ class InsertCasts(Edit):
     """Repair every mismatch of element types with the fewest Casts, and list each one.
 
     Mixed operands are promoted, so int32 meets 2.5 as a float. A constant is converted instead
-    where that is exact. Inputs and outputs keep their declared types. A Cast that can lose
-    something, because nothing wider is allowed, gets a warning. The faulty model gives nothing
-    to compare with, so a repaired one is run and reported as unverified.
+    where that is exact and nothing can overflow by it. Inputs and outputs keep their declared
+    types. A Cast that can lose something, because nothing wider is allowed, gets a warning. The
+    faulty model gives nothing to compare with, so a repaired one is run and reported as unverified.
     """
 
     keeps_types = True
 
     def apply(self, model: Model, context: Context) -> Contract:
-        position = model.journal.position
+        start = model.checkpoint()
         # Callees first: what is wrong in a function whoever calls it is repaired there.
         for root in reversed(model.roots):
             _Repairer(root, context).repair()
-        return Contract() if model.journal.position == position else OnlyRuns()
+        return OnlyRuns() if start.changed else Contract()
 
 
 class _Repairer:
@@ -66,7 +67,7 @@ class _Repairer:
         self._repair_nodes(root.nodes)
         for slot, output in enumerate(root.outputs):
             reason = f"the output {output.name!r} is declared so"
-            self._set_output(root, slot, _stated(output.declared), reason)
+            self._set_output(root, slot, output, _stated(output.declared), reason)
         values = (value for scope in root.scopes() for value in scope.values())
         stale = [
             (v, v.dtype) for v in values if v.dtype and _stated(v.declared) not in (0, v.dtype)
@@ -77,12 +78,11 @@ class _Repairer:
 
     def _repair_nodes(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            for constraint in constraints_of(node):
-                if not constraint.is_met:
-                    dtype = constraint.choose(self._wanted.get(node.output), self._needs_cast)
-                    reason = constraint.problem
-                    for slot in constraint.operands:
-                        self._set_input(node, slot, dtype, reason)
+            for mismatch in mismatches_of(node):
+                dtype = mismatch.choose(self._wanted.get(node.output, ()), self._needs_cast)
+                reason = mismatch.problem
+                for slot in mismatch.operands:
+                    self._set_input(node, slot, dtype, reason)
             if function := self._model.callee(node):
                 self._repair_call(node, function)
             elif node.is_op("If"):
@@ -100,15 +100,15 @@ class _Repairer:
         """Repair the nodes, and give all but the first `skip` outputs their declared types."""
         self._repair_nodes(body.nodes)
         for slot, output in list(enumerate(body.outputs))[skip:]:
-            self._set_output(body, slot, _stated(output.declared), reason)
+            self._set_output(body, slot, output, _stated(output.declared), reason)
 
     def _repair_if(self, node: Node) -> None:
         for body in node.bodies:
             self._repair_nodes(body.nodes)
         for slot, outputs in enumerate(zip(*(body.outputs for body in node.bodies), strict=True)):
             dtype = _joined(node, [_stated(o.declared) or o.value.dtype for o in outputs])
-            for body in node.bodies:
-                self._set_output(body, slot, dtype, f"both branches of {node} must give it")
+            for body, output in zip(node.bodies, outputs, strict=True):
+                self._set_output(body, slot, output, dtype, f"both branches of {node} must give it")
 
     def _repair_loop(self, node: Node) -> None:
         """Give each carried value one type: on entry, in the body and on the way round."""
@@ -119,24 +119,26 @@ class _Repairer:
             carried = [(i, i) for i in range(node.input_count - node.get("num_scan_inputs"))]
         else:
             carried = []
-        skip, reason = len(carried) + node.is_op("Loop"), f"{node} carries it so"
+        # The first output of a Loop's body is its condition.
+        skip = len(carried) + 1 if node.is_op("Loop") else len(carried)
+        reason = f"{node} carries it so"
 
         def widen(results: Sequence[DType]) -> bool:
-            position = self._model.journal.position
+            start = self._model.checkpoint()
             for slot, back in carried:
                 entry = node.inputs[slot]
                 dtypes = [entry.dtype if entry else DType.UNDEFINED, results[back]]
                 self._set_input(node, slot, _joined(node, dtypes), reason)
-            return self._model.journal.position != position
+            return start.changed
 
         widen([_stated(output.declared) for output in body.outputs])
         self._repair_body(body, f"the body of {node} declares it so", skip)
         while widen([output.value.dtype for output in body.outputs]):
             self._repair_body(body, f"the body of {node} declares it so", skip)
         for slot, back in carried:
-            self._set_output(body, back, body.inputs[slot].dtype, reason)
+            self._set_output(body, back, body.outputs[back], body.inputs[slot].dtype, reason)
         if node.is_op("Loop"):
-            self._set_output(body, 0, DType.BOOL, f"it is the condition of {node}")
+            self._set_output(body, 0, body.outputs[0], DType.BOOL, f"it is the condition of {node}")
 
     def _repair_call(self, node: Node, function: Function) -> None:
         """Inline a call if its operands, and not the function, are what does not fit."""
@@ -152,34 +154,31 @@ class _Repairer:
             self._sound_calls.add(key)
 
     def _inline_and_repair(self, node: Node, function: Function) -> bool:
-        journal, attributes = self._model.journal, {**dict(function.defaults), **node.attributes}
+        attributes = {**dict(function.defaults), **node.attributes}
         self._model.opsets = {**function.graph.opsets, **self._model.opsets}
-        start = journal.position
+        start = self._model.checkpoint()
         results = Builder(node.graph).inline(function.graph, node.inputs, attributes)
-        made = dict.fromkeys(journal.subjects_since(start))
+        made = start.touched_nodes
         for old, new in zip(node.outputs, results, strict=False):
             if old is not None:
                 old.replace_uses(new)
                 if old in self._wanted:
                     self._wanted[new] = self._wanted[old]
         node.graph.remove_node(node)
-        inlined = journal.position
-        self._repair_nodes([n for n in made if isinstance(n, Node) and n.graph is node.graph])
-        return journal.position != inlined
+        inlined = self._model.checkpoint()
+        self._repair_nodes([new for new in made if new.graph is node.graph])
+        return inlined.changed
 
     def _set_input(self, node: Node, slot: int, dtype: DType, reason: str) -> None:
         if (value := node.input(slot)) and (new := self._as(value, dtype, reason)):
             node.set_input(slot, new)
             _drop_if_constant(value)
 
-    def _set_output(self, graph: Graph, slot: int, dtype: DType, reason: str) -> None:
-        outputs = list(graph.outputs)
-        old = outputs[slot]
+    def _set_output(self, graph: Graph, slot: int, old: Output, dtype: DType, reason: str) -> None:
         new = self._as(old.value, dtype, reason)
         if new or (dtype and _stated(old.declared) not in (DType.UNDEFINED, dtype)):
             declared = with_dtype(old.declared, dtype)
-            outputs[slot] = replace(old, value=new or old.value, declared=declared)
-            graph.set_outputs(outputs)
+            graph.set_output(slot, replace(old, value=new or old.value, declared=declared))
             _drop_if_constant(old.value)
 
     def _as(self, value: Value, dtype: DType, reason: str) -> Value | None:

@@ -1,55 +1,34 @@
-"""The type constraints of op schemas, and the choice of a type that meets one."""
+"""The choice of an element type for operands that break a constraint of their op's schema."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from onnxpass import DType, Graph, Node, PassError, TensorType, Use, Value
-from onnxpass_passes.common.promotion import (
-    NUMERIC,
-    convert_exactly,
-    has_kernel,
-    is_number,
-    kind,
-    promotes,
-)
+import ml_dtypes
 
-_COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
-# These give whole numbers for whole numbers, so they compute the same in an integer type.
-_SELECTIONS = (
-    *("Clip", "Concat", "Expand", "Flatten", "Gather", "Identity", "Max", "Min", "Pad"),
-    *("Reshape", "ScatterElements", "ScatterND", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
-    "Where",
-)
-_ARITHMETIC = ("Abs", "Add", "Mul", "Neg", "Range", "Sub", "Sum")
+from onnxpass import DType, Graph, Node, PassError, TensorType, Use, Value, ops
+from onnxpass.ops import Trait, TypeConstraint
+from onnxpass_passes.common.promotion import NUMERIC, convert_exactly, is_number, kind, promotes
+from onnxpass_passes.common.ranges import Ranges, limits, selects
+
+_MAX_FOLLOWED = 64
+"""How many nodes may take their type from a narrowed constant. Past that, it is not narrowed."""
 
 
 @dataclass(frozen=True)
-class Constraint:
-    """Some operands of a node that must share one type, out of `allowed`."""
+class Mismatch:
+    """Operands of a node that must share one type out of some, and do not."""
 
     node: Node
-    variable: str
+    constraint: TypeConstraint
     operands: dict[int, Value]
     """By slot, those whose type is known."""
-    allowed: frozenset[DType]
 
     @property
     def dtypes(self) -> list[DType]:
         """The different types that the operands have."""
         return list(dict.fromkeys(value.dtype for value in self.operands.values()))
-
-    @property
-    def is_met(self) -> bool:
-        """Whether the operands are as the schema asks."""
-        return len(self.dtypes) == 1 and self.dtypes[0] in self.allowed
-
-    @property
-    def types_result(self) -> bool:
-        """Whether the node's first result has the operands' type."""
-        known = self.node.signature
-        return known is not None and known.output_types[0] == self.variable
 
     @property
     def problem(self) -> str:
@@ -58,91 +37,131 @@ class Constraint:
             return f"{self.node} mixes {' and '.join(map(str, self.dtypes))}"
         return f"{self.node} takes no {self.dtypes[0]} as input {min(self.operands)}"
 
-    def choose(self, wanted: DType | None, needs_cast: Callable[[Value, DType], bool]) -> DType:
+    def choose(
+        self, wanted: Collection[DType], needs_cast: Callable[[Value, DType], bool]
+    ) -> DType:
         """The type that loses nothing and needs the fewest Casts, or else the nearest one.
 
-        `wanted` is the type that the readers of the node's result need, if they agree on one.
+        Args:
+            wanted: The types that all readers of the node's result take, if they are particular.
+            needs_cast: Whether a value can take a type only by a new Cast.
+
+        Raises:
+            PassError: The operands, or the types allowed, are not numbers.
         """
-        options = [dtype for dtype in NUMERIC if dtype in self.allowed]
+        options = [dtype for dtype in NUMERIC if dtype in self.constraint.allowed]
         if not options or not all(map(is_number, self.dtypes)):
             raise PassError(f"{self.problem}, and no Cast between numbers repairs that")
-        options = [d for d in options if has_kernel(self.node, self.variable, d)] or options
-        wanted = wanted if self.types_result else None
+        variable = self.constraint.variable
+        options = [d for d in options if ops.has_kernel(self.node, {variable: d})] or options
+        wanted = wanted if 0 in self.constraint.results else ()
         values, highest = set(self.operands.values()), max(map(kind, self.dtypes))
 
         def cost(dtype: DType) -> tuple[int, ...]:
-            misses_result = wanted not in (None, dtype)
+            misses_result = bool(wanted) and dtype not in wanted
             casts = sum(needs_cast(value, dtype) for value in values) + misses_result
             # Integers divide as integers, however many Casts a float type would save.
             is_new, is_odd = dtype not in self.dtypes, dtype is DType.BFLOAT16
             return kind(dtype) > highest, casts, is_new, misses_result, is_odd
 
-        if safe := [d for d in options if all(self._holds(v, d, wanted) for v in values)]:
+        if safe := [dtype for dtype in options if self._loses_nothing(dtype, wanted)]:
             return min(safe, key=cost)
         return max(options, key=lambda d: (kind(d), d.bits, not d.name.startswith("U")))
 
-    def _holds(self, value: Value, dtype: DType, wanted: DType | None) -> bool:
-        if promotes(value.dtype, dtype):
+    def _loses_nothing(self, dtype: DType, wanted: Collection[DType]) -> bool:
+        wider = [value for value in self.operands.values() if not promotes(value.dtype, dtype)]
+        if not wider:
             return True
-        # A constant may take a narrower type, if the op then still computes the same numbers.
-        node, tensor = self.node, value.constant
-        if dtype is wanted and node.is_op(*_SELECTIONS, *_ARITHMETIC):
-            is_harmless = True
-        elif kind(dtype) == kind(value.dtype):
-            is_harmless = dtype.is_float or dtype.bits >= 32 or node.is_op(*_SELECTIONS)
-        else:
-            is_harmless = False
-        is_harmless = is_harmless or node.is_op(*_COMPARISONS)
-        return is_harmless and tensor is not None and convert_exactly(tensor, dtype) is not None
+        # A constant may take a narrower type, if the same numbers are then still computed.
+        if not all(_can_take(value, dtype) for value in wider):
+            return False
+        if ops.has(self.node, Trait.COMPARING):
+            return True
+        changes_kind = any(kind(value.dtype) != kind(dtype) for value in wider)
+        if changes_kind and not (dtype in wanted and _keeps_whole_numbers(self.node)):
+            return False
+        if dtype.is_float:
+            return dtype in wanted or not _may_overflow(self.node, dtype, wanted)
+        return 0 not in self.constraint.results or _stays_within(self.node, dtype)
 
 
-def constraints_of(node: Node) -> Iterator[Constraint]:
-    """What the schema asks of the element types of `node`'s operands."""
-    known = node.signature
-    if known is None:
-        return
-    groups: dict[str, dict[int, Value]] = {}
-    for slot, value in enumerate(node.inputs):
-        if value is not None and value.dtype and (variable := _variable(node, slot)):
-            groups.setdefault(variable, {})[slot] = value
-    for variable, operands in groups.items():
-        yield Constraint(node, variable, operands, known.dtypes[variable])
+def mismatches_of(node: Node) -> Iterator[Mismatch]:
+    """The constraints that `node` breaks. Each is looked at once the one before is dealt with."""
+    for constraint in ops.type_constraints(node):
+        slots = constraint.operands
+        typed = {slot: value for slot in slots if (value := node.inputs[slot]) and value.dtype}
+        dtypes = {value.dtype for value in typed.values()}
+        if len(dtypes) > 1 or not dtypes <= constraint.allowed:
+            yield Mismatch(node, constraint, typed)
 
 
-def wanted_types(root: Graph) -> dict[Value, DType]:
-    """For each value whose readers all need one type, that type."""
-    wanted: dict[Value, DType] = {}
+def wanted_types(root: Graph) -> dict[Value, frozenset[DType]]:
+    """For each value whose readers all need one type, or else an index, the types that do."""
+    wanted: dict[Value, frozenset[DType]] = {}
     declared = {scope: scope.outputs for scope in root.scopes()}
 
-    def need(use: Use) -> DType | None:
-        node, known = use.node, use.node.signature
-        if node.is_return:
-            output = declared[node.graph][use.slot]
+    def need(use: Use) -> frozenset[DType]:
+        if use.node.is_return:
+            output = declared[use.node.graph][use.slot]
             stated = output.declared and output.type
-            return stated.dtype if isinstance(stated, TensorType) else None
-        variable = _variable(node, use.slot)
-        if known is None or variable is None:
-            return None
-        allowed = known.dtypes[variable]
-        if len(allowed) == 1 or allowed == {DType.INT32, DType.INT64}:
-            return max(allowed)
-        passes_on = node.is_op(*_SELECTIONS, *_ARITHMETIC) and known.output_types[0] == variable
-        return wanted.get(node.output) if passes_on else None
+            return frozenset([stated.dtype] if isinstance(stated, TensorType) else [])
+        if (constraint := _constraint_of(use)) is None:
+            return frozenset()
+        if len(constraint.allowed) == 1 or constraint.allowed == {DType.INT32, DType.INT64}:
+            return constraint.allowed
+        passes_on = 0 in constraint.results and _keeps_whole_numbers(use.node)
+        return wanted.get(use.node.output, frozenset()) if passes_on else frozenset()
 
     for node in reversed(list(root.walk())):
         for value in node.results:
-            needs = set(map(need, value.uses))
-            if len(needs) == 1 and (dtype := needs.pop()):
-                wanted[value] = dtype
+            if needs := [need(use) for use in value.uses]:
+                wanted[value] = frozenset.intersection(*needs) - {DType.UNDEFINED}
     return wanted
 
 
-def _variable(node: Node, slot: int) -> str | None:
-    """The type variable of an operand, unless it is free, as the state of a Loop is."""
-    known = node.signature
-    if known is None or (slot >= len(known.input_types) and not known.variadic):
-        return None
-    is_last = slot >= len(known.input_types) - 1
-    if is_last and known.variadic and not known.schema.inputs[-1].is_homogeneous:
-        return None
-    return known.input_type(slot)
+def _constraint_of(use: Use) -> TypeConstraint | None:
+    return next((c for c in ops.type_constraints(use.node) if use.slot in c.operands), None)
+
+
+def _can_take(value: Value, dtype: DType) -> bool:
+    """Whether `value` promotes to `dtype`, or is a constant that it holds."""
+    if promotes(value.dtype, dtype):
+        return True
+    return value.constant is not None and convert_exactly(value.constant, dtype) is not None
+
+
+def _keeps_whole_numbers(node: Node) -> bool:
+    """Whether whole numbers give whole numbers, so that integers compute what floats do."""
+    return selects(node) or node.is_op("Abs", "Add", "Mul", "Neg", "Range", "Sub", "Sum")
+
+
+def _may_overflow(node: Node, dtype: DType, wanted: Collection[DType]) -> bool:
+    """Whether `node` may give an infinity in a float type that a wider one would not."""
+    if dtype.bits >= 32 and DType.FLOAT64 not in wanted:
+        return False
+    # What is less than half a step above the greatest float is rounded down to it.
+    step = float(ml_dtypes.finfo(dtype.numpy).eps)  # type: ignore[no-untyped-call]
+    return Ranges().before_wrapping(node).magnitude > limits(dtype).high * (1 + step / 4)
+
+
+def _stays_within(start: Node, dtype: DType) -> bool:
+    """Whether `start`, and all that takes its type from it, computes the same in `dtype`."""
+    slots = {start: next(c.operands for c in ops.type_constraints(start) if 0 in c.results)}
+    results, pending = set(start.results), [start]
+    while pending:
+        for use in (use for value in pending.pop().results for use in value.uses):
+            node, constraint = use.node, _constraint_of(use)
+            if node.bodies or node.graph.module.callee(node) or len(slots) > _MAX_FOLLOWED:
+                return False
+            if node in slots or constraint is None or 0 not in constraint.results:
+                continue
+            # A reader that meets a wider operand is promoted anyway.
+            operands = filter(None, (node.inputs[slot] for slot in constraint.operands))
+            if dtype in constraint.allowed and all(
+                value.constant is None or _can_take(value, dtype) for value in operands
+            ):
+                slots[node] = constraint.operands
+                results.update(node.results)
+                pending.append(node)
+    ranges = Ranges(unbounded=results)
+    return all(ranges.computes_same(node, slots[node], dtype, slots) for node in slots)

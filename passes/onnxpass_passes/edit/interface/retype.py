@@ -1,10 +1,10 @@
-"""Changing the element types of inputs and outputs."""
+"""Changing the element types of inputs and outputs, at the edge of the graph or inside it too."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,78 +13,83 @@ from onnxpass import (
     Case,
     Context,
     Contract,
+    Criterion,
     DType,
     Edit,
+    ErrorBudget,
     Feeds,
     Model,
     Node,
     Outputs,
     PassError,
     Tensor,
+    TensorType,
     Trial,
     UsageError,
     Value,
-    did_you_mean,
+    ops,
     remove_if_unused,
 )
-from onnxpass_passes.common.interface import replace_output
-from onnxpass_passes.common.promotion import (
-    convert_exactly,
-    has_kernel,
-    holds_exactly,
-    is_number,
-    with_dtype,
-)
-from onnxpass_passes.common.values import producer
-from onnxpass_passes.legalize.constraints import constraints_of
+from onnxpass.ops import Trait
+from onnxpass_passes.common.lookup import select_with
+from onnxpass_passes.common.promotion import convert_exactly, holds_exactly, is_number, with_dtype
+from onnxpass_passes.common.retyping import Plan, Retyper, constraints_with, operands_of
+
+_ROUNDING_BUDGETS = {DType.FLOAT16: 0.01, DType.FLOAT32: 1e-4, DType.FLOAT64: 1e-12}
+"""The error that is allowed, without --max-error, if the graph computes to or from this float."""
+_COARSEST = 0.1
 
 
 @dataclass(frozen=True)
 class Retype(Edit):
-    """Give inputs or outputs another element type, with Casts at the boundary."""
+    """Give inputs or outputs another element type (dtype), with Casts at the boundary."""
 
     types: Mapping[str, str] = field(default_factory=dict)
-    """The new dtype of each input or output, such as "int32"."""
+    """The new dtype of each input or output, such as "int32". A name may have `*` in it."""
     push_int32: bool = False
-    """Also compute in int32 wherever an op allows it. ONNX itself needs int64 for shapes."""
+    """Also compute in int32 wherever the numbers are proven to fit. Shapes need int64 in ONNX."""
+    inside: bool = False
+    """Also change the type of the tensors and weights that shared the old one, as far as the
+    nodes then compute the same. Other floats round differently: `--max-error` limits that."""
 
     def apply(self, model: Model, context: Context) -> Contract:
         if not (self.types or self.push_int32):
             raise UsageError('retype needs types, as in {"input_ids": "int32"}')
-        b = Builder(model)
-        inputs = {value.name: value for value in model.graph.inputs}
-        outputs = {output.name: output for output in model.graph.outputs}
-        old_types: dict[str, DType] = {}
-        for name, text in self.types.items():
-            if name not in inputs | outputs:
-                hint = did_you_mean(name, inputs | outputs)
-                raise UsageError(f"the model has no input or output {name!r}.{hint}")
-            port, new = inputs.get(name) or outputs[name], DType.of(text)
-            old = old_types[name] = getattr(port.type, "dtype", DType.UNDEFINED)
-            if not (is_number(old) and is_number(new)):
+        graph = model.graph
+        kinds = {output.name: output.type for output in graph.outputs}
+        kinds |= {value.name: value.type for value in graph.inputs}
+        chosen = select_with(self.types, kinds, "input or output")
+        new = {name: DType.of(text) for name, text in chosen.items()}
+        old = {}
+        for name, dtype in new.items():
+            kind = kinds[name]
+            if not (isinstance(kind, TensorType) and is_number(kind.dtype) and is_number(dtype)):
                 raise PassError(
-                    f"cannot make {name!r} {new}: it is {port.type}, and Casts are for numbers"
+                    f"cannot make {name!r} {dtype}: it is {kind}, and Casts are for numbers"
                 )
-            source, target = (new, old) if name in inputs else (old, new)
-            if source is not target and not holds_exactly(target, source):
-                context.note(
-                    f"{name!r} is cast from {source} to {target}, which does not hold every value"
-                )
-            if name in inputs and old is not new:
-                _retype_input(b, inputs[name], new)
-            if name in outputs and old is not new:
-                current = next(o for o in model.graph.outputs if o.name == name)
-                value = inputs.get(name) or b.Cast(current.value, to=new)
-                replace_output(model, name, value=value, declared=with_dtype(current.declared, new))
+            old[name] = kind.dtype
+        retyper = Retyper()
+        changed = {name: dtype for name, dtype in new.items() if dtype is not old[name]}
+        edges = _cast_at_edges(model, context, retyper, changed)
+        budgets: list[float] = []
+        for (source, dtype), values in edges.items() if self.inside else ():
+            plan = _plan_inside(model, retyper, values, source, dtype)
+            retyper.carry_out(plan)
+            if plan and source.is_float and dtype.is_float:
+                budgets += (_ROUNDING_BUDGETS.get(each, _COARSEST) for each in (source, dtype))
+        if self.inside:
+            retyper.skip_casts_back()
         if self.push_int32:
             _push_int32(model, context)
-        return _Retyped(old_types, {name: DType.of(text) for name, text in self.types.items()})
+        criterion = ErrorBudget(context.max_error or max(budgets)) if budgets else None
+        return _Retyped(old, new, criterion)
 
 
 @dataclass(frozen=True)
 class _Retyped(Contract):
     old: Mapping[str, DType]
     new: Mapping[str, DType]
+    criterion: Criterion | None = None
 
     def new_feeds(self, trial: Trial, feeds: Feeds) -> Feeds:
         return _cast(feeds, self.new)
@@ -92,10 +97,10 @@ class _Retyped(Contract):
     def expected(self, trial: Trial, feeds: Feeds) -> Outputs:
         return _cast(trial.before.run(_cast(_cast(feeds, self.new), self.old)), self.new)
 
-    def cases(self, trial: Trial) -> Iterator[Case]:
+    def cases(self, trial: Trial) -> Iterable[Case]:
         # Feeds may be written for the new types.
         given = [_cast(feeds, self.old) for feeds in trial.given]
-        yield from super().cases(Trial(trial.before, trial.after, given))
+        return super().cases(Trial(trial.before, trial.after, given))
 
 
 def _cast(arrays: Feeds, types: Mapping[str, DType]) -> Outputs:
@@ -105,78 +110,80 @@ def _cast(arrays: Feeds, types: Mapping[str, DType]) -> Outputs:
         }
 
 
-def _retype_input(b: Builder, value: Value, dtype: DType) -> None:
-    uses, old = value.uses, value.dtype
-    if isinstance(value.initializer, Tensor):
-        default = convert_exactly(value.initializer, dtype)
-        if default is None:
-            raise PassError(f"{dtype} does not hold the default of the input {value.name!r}")
-        value.initializer = default
-    value.declared = with_dtype(value.declared, dtype)
-    if uses:
-        value.replace_uses(b.Cast(value, to=old), uses)
+def _cast_at_edges(
+    model: Model, context: Context, retyper: Retyper, types: Mapping[str, DType]
+) -> dict[tuple[DType, DType], list[Value]]:
+    """Retype inputs and outputs. Returns the tensors just inside them, by old and new type."""
+    b, graph, edges = Builder(model), model.graph, defaultdict(list)
+    inputs = {value.name: value for value in graph.inputs if value.name in types}
+
+    def note_loss(name: str, source: DType, target: DType) -> None:
+        if not holds_exactly(target, source):
+            context.note(
+                f"{name!r} is cast from {source} to {target}, which does not hold every value"
+            )
+
+    for name, value in inputs.items():
+        uses, old, new = value.uses, value.dtype, types[name]
+        note_loss(name, new, old)
+        if isinstance(value.initializer, Tensor):
+            if (default := convert_exactly(value.initializer, new)) is None:
+                raise PassError(f"{new} does not hold the default of the input {name!r}")
+            value.initializer = default
+        value.declared = with_dtype(value.declared, new)
+        if uses:
+            edges[old, new].append(cast := retyper.cast_back(b, value, old))
+            value.replace_uses(cast, uses)
+    for slot, output in enumerate(graph.outputs):
+        if new := types.get(output.name, DType.UNDEFINED):
+            if output.name not in inputs:
+                old = getattr(output.type, "dtype", output.value.dtype)
+                note_loss(output.name, old, new)
+                edges[old, new].append(output.value)
+            value = inputs.get(output.name) or b.Cast(output.value, to=new)
+            declared = with_dtype(output.declared, new)
+            graph.set_output(slot, replace(output, value=value, declared=declared))
+    remove_if_unused(value for values in edges.values() for value in values)
+    return edges
+
+
+def _plan_inside(
+    model: Model, retyper: Retyper, edges: Collection[Value], old: DType, new: DType
+) -> Plan:
+    """The nodes that can compute in `new`, and that share a type with one of `edges`."""
+    nodes = list(model.graph.walk())
+    possible = retyper.plan(nodes, old, new)
+    # Whatever its numbers, an input can be moved about in its new type.
+    moved = {value for value in edges if retyper.is_cast_back(value)}
+    for node in (node for node in nodes if ops.has(node, Trait.MOVING)):
+        for constraint in constraints_with(node, old):
+            dtypes = {**possible.get(node, {}), constraint.variable: new}
+            is_data = 0 in constraint.results and moved.issuperset(operands_of(node, constraint))
+            if is_data and new in constraint.allowed and ops.has_kernel(node, dtypes):
+                possible[node] = dtypes
+                moved.update(node.results)
+    plan: dict[Node, dict[str, DType]] = defaultdict(dict)
+    pending, seen = [value for value in edges if value.alive], set(edges)
+    while pending:
+        value = pending.pop()
+        for node in filter(None, (value.producer, *value.users)):
+            for constraint in constraints_with(node, old) if node in possible else ():
+                results = (node.outputs[slot] for slot in constraint.results)
+                group = {*operands_of(node, constraint), *filter(None, results)}
+                if value in group and constraint.variable in possible[node]:
+                    plan[node][constraint.variable] = new
+                    pending += (other for other in group - seen if other.constant is None)
+                    seen |= group
+    return {node: plan[node] for node in nodes if node in plan}
 
 
 def _push_int32(model: Model, context: Context) -> None:
-    """Each node that can gets int32 operands, and a Cast back that its readers may then skip."""
-    copies: dict[Value, Value | None] = {}
-    for node in list(model.graph.walk()):
-        for constraint in constraints_of(node) if node.alive and not node.bodies else ():
-            if constraint.dtypes != [DType.INT64] or DType.INT32 not in constraint.allowed:
-                continue
-            if not has_kernel(node, constraint.variable, DType.INT32):
-                continue
-            for value in constraint.operands.values():
-                if not (value in copies and (known := copies[value]) and known.alive):
-                    copies[value] = _narrowed(value)
-            narrow = {slot: copies[value] for slot, value in constraint.operands.items()}
-            if node.is_op("Slice") and 0 not in narrow:
-                narrow = {
-                    slot: v or _clipped(constraint.operands[slot]) for slot, v in narrow.items()
-                }
-            if all(narrow.values()):
-                _compute_narrow(node, narrow)
-    for root in model.roots:
-        remove_if_unused(
-            v for scope in root.scopes() for v in scope.values() if producer(v, "Cast")
-        )
+    retyper = Retyper()
+    retyper.carry_out(retyper.plan(model.graph.walk(), DType.INT64, DType.INT32))
+    retyper.skip_casts_back()
     left = Counter(
         n.op_type for n in model.graph.walk() if n.results and n.output.dtype is DType.INT64
     )
     if left:
         listed = ", ".join(f"{count} {op_type}" for op_type, count in left.most_common())
-        context.note(f"int64 remains where ONNX, an output or a large constant needs it: {listed}")
-
-
-def _narrowed(value: Value) -> Value | None:
-    b, cast, fill = (
-        Builder(value.graph),
-        producer(value, "Cast"),
-        producer(value, "ConstantOfShape"),
-    )
-    if value.constant:
-        tensor = convert_exactly(value.constant, DType.INT32)
-        return b.constant(tensor, name=value.name) if tensor else None
-    if fill:
-        tensor = convert_exactly(fill.get("value"), DType.INT32)
-        return b.like(fill, *fill.inputs, value=tensor).output if tensor else None
-    source = cast.operands[0] if cast else value
-    return source if source.dtype is DType.INT32 else b.Cast(source, to=DType.INT32)
-
-
-def _clipped(bound: Value) -> Value:
-    """The end of a Slice, for which any large number means the same."""
-    limits = np.iinfo(np.int32)
-    return Builder(bound.graph).constant(
-        np.clip(np.asarray(bound.array), limits.min, limits.max), "int32"
-    )
-
-
-def _compute_narrow(node: Node, operands: Mapping[int, Value | None]) -> None:
-    old, wide = node.operands, [value for value in node.results if value.dtype is DType.INT64]
-    for slot, value in operands.items():
-        node.set_input(slot, value)
-    for value in (value for value in wide if value.dtype is DType.INT32):
-        uses = value.uses
-        value.replace_uses(Builder(node.graph).Cast(value, to=DType.INT64), uses)
-    remove_if_unused(old)
+        context.note(f"int64 remains where ONNX needs it, or the numbers may be large: {listed}")

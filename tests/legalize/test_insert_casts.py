@@ -165,3 +165,35 @@ def test_subcommand_loads_what_the_checker_rejects(tmp_path, capsys):
     assert main(["insert-casts", str(tmp_path / "in.onnx"), "-o", str(tmp_path / "out.onnx")]) == 0
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
     assert "cast 'i' from int32 to float32" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("p = Mul(x, nano)", 5e9),
+        ("m = Max(x, one)  k = Mul(m, m)  q = Mul(k, k)  r = Mul(q, q)  p = Mul(r, r)", 5**16),
+        ("m = Mul(x, nano)  p = Min(m, nano)", 1e9),
+    ],
+)
+def test_a_constant_is_not_narrowed_where_the_result_could_overflow(body, expected):
+    text = f"""g (int32[1] x) => (double[1] y) <int64 nano = {{1000000000}}, int64 one = {{1}}> {{
+      {body}  y = Cast<to=11>(p) }}"""
+    assert repair(text, 2, x=[5])[0] == [expected]
+
+
+def test_a_narrow_output_does_not_narrow_a_product_before_a_minimum():
+    text = """g (int32[1] x) => (int32[1] y) <int64 nano = {1000000000}, int64 cap = {7}> {
+      p = Mul(x, nano)  y = Min(p, cap) }"""
+    assert repair(text, 2, x=[3])[0] == [7]
+
+
+def test_positions_of_a_mask_need_no_cast():
+    text = """g (int32[3] mask) => (float[3] y) <int64 axis = {0}, int64 one = {1}, float[4] table = {0, 10, 20, 30}> {
+      count = CumSum(mask, axis)  place = Mul(count, mask)  row = Add(place, one)  y = Gather(table, row) }"""
+    assert repair(text, 0, mask=[0, 1, 1])[0] == [10, 20, 30]
+
+
+@pytest.mark.parametrize(("factor", "casts"), [(0.5, 1), (1024, 2)])
+def test_a_half_is_promoted_if_a_constant_could_make_it_overflow(factor, casts):
+    text = f"g (float16 x) => (double y) <float c = {{{factor}}}> {{ p = Mul(x, c)  y = Cast<to=11>(p) }}"
+    assert repair(text, casts, x=1000)[0] == 1000 * factor
