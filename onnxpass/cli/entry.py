@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import pkgutil
 import signal
 import sys
 import warnings
@@ -13,34 +14,49 @@ from typing import NoReturn
 
 from onnxpass import memory
 from onnxpass._version import __version__
+from onnxpass.cli import commands
 from onnxpass.cli.parser import Parser
 from onnxpass.errors import OnnxpassError, UsageError, did_you_mean, printable
 from onnxpass.io import files
 from onnxpass.runtime import worker
 
-# Each but optimize, which is a pass, is a module of `commands`, with `configure` and `execute`.
-COMMANDS = {
-    "optimize": "Make a model smaller or faster, and verify it",
-    "run": "Run a pipeline of passes",
-    "merge": "Join models in series or side by side",
-    "split": "Split a model in two at some tensors",
-    "passes": "List the passes; each is also a command",
-    "info": "Summarize a model",
-    "print": "Show the graph as text",
-    "view": "Open a model in Netron",
-    "check": "List all that is wrong with a model",
-    "diff": "Compare two models, by structure and by value",
-    "bench": "Measure and compare latency",
-    "convert": "Import a Keras model",
-}
+COMMANDS = frozenset(module.name for module in pkgutil.iter_modules(commands.__path__))
+"""Each is a module with `configure` and `execute`. Any other command is the name of a pass."""
+
 _HELP = """\
 usage: onnxpass COMMAND [options]
 
 Edit, optimize, verify and measure ONNX models.
 
-commands:
-{commands}
-  PASS-NAME  Run one pass, as in `onnxpass prune-outputs IN -o OUT --keep logits`
+make a model smaller or faster:
+  optimize        Simplify and verify it; with --target, for one runtime
+  quantize        Quantize it to int8 or fewer bits, within an error budget
+  convert-floats  Convert it to float16, or back
+
+make it run elsewhere:
+  convert-opset   Raise or lower its opset
+  legalize        Rewrite the ops that a runtime or NPU compiler refuses
+  convert         Import a Keras model
+
+edit it:
+  set-shape       Fix or change the shapes of inputs
+  unfreeze        Make static axes dynamic
+  rename          Rename inputs, outputs, tensors and dims
+  prune-outputs   Drop outputs
+  append          Add outputs that expressions compute
+  cut             Extract a subgraph
+  split           Split it in two at some tensors
+  merge           Join models in series or side by side
+  run             Run a pipeline of passes
+  passes          List all passes; each is a command too
+
+inspect it:
+  info            Summarize it
+  print           Show the graph as text
+  view            Open it in Netron
+  check           List all that is wrong with it, or that a target would refuse
+  diff            Compare two models, by structure and by value
+  bench           Measure and compare latency
 
 options:
   --plugin FILE.py  Add the passes that a Python file defines
@@ -107,20 +123,20 @@ def _dispatch(words: list[str]) -> int:
         raise UsageError("name a command. `onnxpass --help` lists them.")
     name, *rest = words
     if name in ("-h", "--help", "help"):
-        print(_HELP.format(commands="\n".join(f"  {k:10} {v}" for k, v in COMMANDS.items())))
+        print(_HELP)
         return 0
     if name == "--version":
         print(f"onnxpass {__version__}")
         return 0
-    if common.plugin or name not in COMMANDS or name in ("optimize", "run", "passes"):
+    if common.plugin or name not in COMMANDS or name in ("run", "passes"):
         passes = _load_passes(common.plugin)
-    if name in COMMANDS and name != "optimize":
+    if name in COMMANDS:
         command = importlib.import_module(f"onnxpass.cli.commands.{name}")
         parser = Parser(name, command.__doc__)
         command.configure(parser)
         return int(command.execute(parser.parse(rest)))
     if name.replace("-", "_") not in passes:
-        known = [*COMMANDS, *(other.replace("_", "-") for other in passes)]
+        known = [*sorted(COMMANDS), *(other.replace("_", "-") for other in passes)]
         raise UsageError(f"there is no command or pass {name!r}.{did_you_mean(name, known)}")
     from onnxpass.cli.pass_command import run_pass_command
 
@@ -133,7 +149,7 @@ def _load_passes(plugins: list[str]) -> list[str]:
     passes = registry()
     for path in dict.fromkeys(plugins):
         passes.add_file(files.input_file(path, "a plugin"))
-    for name in COMMANDS.keys() & passes.keys() - {"optimize", "merge"}:
+    for name in COMMANDS.intersection(passes) - {"merge"}:
         raise UsageError(f"the pass {name!r} of {passes[name].__module__} has a command's name")
     return list(passes)
 
