@@ -30,6 +30,7 @@ demo: $(VENV)/installed
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate_pass_reference.py > docs/passes.md
+	$(BIN)/python docs/generate_api_reference.py > docs/api.md
 
 benchmark-targets: $(BENCH_VENV)/installed $(OPENCV4_VENV)/installed
 	$(BENCH_VENV)/bin/pip install -q -e ".[openvino,opencv,tract]"

@@ -9,7 +9,7 @@ import pkgutil
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NoReturn
 
 from onnxpass import memory
@@ -143,15 +143,15 @@ def _dispatch(words: list[str]) -> int:
     return run_pass_command(name.replace("-", "_"), rest)
 
 
-def _load_passes(plugins: list[str]) -> list[str]:
-    from onnxpass.pipeline.registry import registry
+def _load_passes(plugins: list[str]) -> Collection[str]:
+    from onnxpass.pipeline.registry import imported_names, registry
 
     passes = registry()
     for path in dict.fromkeys(plugins):
         passes.add_file(files.input_file(path, "a plugin"))
-    for name in COMMANDS.intersection(passes) - {"merge"}:
+    for name in (COMMANDS - {"merge"}) & imported_names(passes):
         raise UsageError(f"the pass {name!r} of {passes[name].__module__} has a command's name")
-    return list(passes)
+    return passes
 
 
 def _say(kind: str, message: object) -> None:
