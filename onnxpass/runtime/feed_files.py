@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnxpass.errors import FileError, one_line
+from onnxpass.io.files import input_file
 from onnxpass.ir.tensors import Array
 from onnxpass.ir.types import OtherType, Type
 
@@ -42,19 +43,19 @@ def readers(path: Path, interface: Interface) -> list[Callable[[], dict[str, Any
     try:
         if not path.is_dir():
             path.stat()
-            return [partial(_read_file, path, interface)]
+            return [partial(_read_file, _declared(path), interface)]
         entries = sorted(path.iterdir(), key=_natural_order)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from error
     # macOS leaves a hidden "._x.npz" beside each "x.npz" in an archive.
     entries = [entry for entry in entries if not entry.name.startswith(".")]
     if tensors := [entry for entry in entries if re.fullmatch(r"input_\d+\.pb", entry.name)]:
-        return [partial(_read_test_data, tensors, interface)]
+        return [partial(_read_test_data, list(map(_declared, tensors)), interface)]
     if folders := [e for e in entries if e.name.startswith("test_data_set") and e.is_dir()]:
         return [reader for folder in folders for reader in readers(folder, interface)]
     archives = [entry for entry in entries if entry.suffix.lower() == ".npz"]
     arrays = [entry for entry in entries if entry.suffix.lower() == ".npy"]
-    named = [entry for entry in arrays if entry.stem in interface.types]
+    named = [_declared(entry) for entry in arrays if entry.stem in interface.types]
     if not archives and len(named) > 1:
         return [lambda: {entry.stem: _read_numpy(entry) for entry in named}]
     if not archives and not arrays:
@@ -62,7 +63,12 @@ def readers(path: Path, interface: Interface) -> list[Callable[[], dict[str, Any
             f"the folder {path} holds no feeds: no .npz or .npy file, no input_0.pb "
             "and no test_data_set_0 folder"
         )
-    return [partial(_read_file, entry, interface) for entry in archives or arrays]
+    return [partial(_read_file, _declared(entry), interface) for entry in archives or arrays]
+
+
+def _declared(path: Path) -> Path:
+    """Nothing in this run may write over it, even before it has been read."""
+    return input_file(path, "the feeds")
 
 
 def _natural_order(path: Path) -> list[str | int]:

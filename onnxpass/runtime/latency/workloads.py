@@ -16,6 +16,7 @@ from onnxpass.ir.types import Shape, TensorType
 from onnxpass.runtime.backend import EndlessRunError, LoadError
 from onnxpass.runtime.feeds import Feeds, misfit
 from onnxpass.runtime.generate import MAX_FEED_BYTES
+from onnxpass.runtime.measure import nbytes
 from onnxpass.runtime.runner import Runner
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
@@ -24,13 +25,16 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]]
 _SIZE_PLANS = [(1, 128, 0), (4, 64, 0), (1, 48, 0), (1, 512, 0)]
 
 
-def timing_feeds(runner: Runner, given: Sequence[Feeds] = (), count: int = 1) -> list[Feeds]:
+def timing_feeds(
+    runner: Runner, given: Sequence[Feeds] = (), count: int = 1, *, most: int | None = None
+) -> list[Feeds]:
     """Feeds to time a model on.
 
     Args:
         runner: The model.
         given: The user's feeds, of which not all need fit.
         count: How many sets to generate, each at other common sizes, if none of `given` fits.
+        most: If more of `given` fit, take only so many, from the smallest to the largest.
 
     Returns:
         Those of `given` that fit the model, or else at least one generated set that runs.
@@ -38,8 +42,17 @@ def timing_feeds(runner: Runner, given: Sequence[Feeds] = (), count: int = 1) ->
     Raises:
         RunError: The model does not load, or no generated set runs.
     """
-    fitting = [feeds for feeds in given if misfit(feeds, runner.inputs) is None]
-    return fitting or _generate(runner, {}, {}, count)
+    sizes = {
+        place: nbytes(feeds)
+        for place, feeds in enumerate(given)
+        if misfit(feeds, runner.inputs) is None
+    }
+    places = list(sizes)
+    if most is not None and len(places) > most:
+        places.sort(key=sizes.__getitem__)
+        spread = [places[round(at)] for at in np.linspace(0, len(places) - 1, most)]
+        places = list({sizes[place]: place for place in spread}.values())  # One of each size.
+    return [given[place] for place in places] or _generate(runner, {}, {}, count)
 
 
 def share_given(runners: Mapping[str, Runner], given: Sequence[Feeds]) -> list[list[Feeds]]:

@@ -6,31 +6,26 @@ from onnxpass_passes.fuse import Fuse
 from onnxpass_passes.speed import convolution, transformer
 from onnxpass_passes.speed.idioms import FuseRuntimeIdioms
 
-Group = tuple[Pass, ...]
-
-DEFAULTS: tuple[Group, ...] = (
+DEFAULTS: tuple[tuple[Pass, ...], ...] = (
     (InlineFunctions(), Simplify()),
     (Repeat((Fuse(attention=False), Simplify())),),
 )
 """These stay unless they slow the model down."""
 
-CANDIDATES: tuple[Group, ...] = tuple(
-    (candidate, Simplify())
-    for candidate in (
-        FuseRuntimeIdioms(),
-        convolution.LiftConvolutions(),
-        convolution.UseWinograd(),
-        convolution.UpsampleLast(),
-        convolution.KeepBlockedLayout(),
-        # These two read attention as it is spelled out, so they come before it is fused.
-        transformer.PushDownSlices(),
-        transformer.SkipPadding(),
-        transformer.FuseRotaryEmbedding(),
-        transformer.ShareKeyValueHeads(),
-        transformer.FuseMultiHeadAttention(),
-        transformer.FlattenTokens(),
-        transformer.MergeProjections(),
-        transformer.DenseAsConvolution(),
-    )
+CANDIDATES: tuple[Pass, ...] = (
+    FuseRuntimeIdioms(),
+    convolution.LiftConvolutions(),
+    convolution.UseWinograd(),
+    convolution.UpsampleLast(),
+    convolution.KeepBlockedLayout(),
+    # These two read attention as it is spelled out, so they come before it is fused.
+    transformer.PushDownSlices(),
+    transformer.SkipPadding(),
+    transformer.FuseRotaryEmbedding(),
+    transformer.ShareKeyValueHeads(),
+    transformer.FuseMultiHeadAttention(),
+    transformer.FlattenTokens(),
+    transformer.MergeProjections(),
+    transformer.DenseAsConvolution(),
 )
 """These stay only if they win."""

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from onnxpass import Context, Model, Pass, PassError, RunError, Tolerance, UsageError
+from onnxpass import Context, Feeds, Model, Pass, RunError, Runtime, UsageError
+from onnxpass_passes.cleanup import Simplify
+from onnxpass_passes.common.tuning import Choice, Tuner, plugin_candidates
 from onnxpass_passes.speed.candidates import CANDIDATES, DEFAULTS
-from onnxpass_passes.speed.referee import Gain, Referee
 
 
 @dataclass(frozen=True)
 class Tune(Pass):
     """Time rewrites in onnxruntime on this machine, and keep those that make the model faster.
 
-    The usual clean-up and fusions stay unless they slow the model down. Each further candidate
-    stays if it wins and makes none of the feeds slower. The chosen pipeline is printed as text,
-    which gives the same model again without timing.
+    The usual clean-up and fusions stay unless they slow the model down. Each further candidate,
+    built in or from a plugin, stays if it wins beyond noise and makes none of the feeds slower.
+    The chosen pipeline is printed as text, which gives the same model again without timing.
     """
 
     budget: float = 240.0
@@ -32,83 +32,37 @@ class Tune(Pass):
 
     def run(self, model: Model, context: Context) -> None:
         context.verify_optimized()
-        deadline = time.monotonic() + self.budget
-        runtime = replace(context.runtime, level="all", threads=self.threads)
         try:
-            referee = Referee(model, context.feeds, runtime, Tolerance())
+            choice = self.choose(model, context)
         except RunError as error:
             context.warn(f"nothing could be timed, so only the default passes ran: {error}")
-            chosen: Sequence[Pass] = [item for group in DEFAULTS for item in group]
+            passes = [item for group in DEFAULTS for item in group]
+            context.run(*passes)
+            context.note(f"chosen pipeline: {', '.join(map(str, passes))}")
         else:
-            choice = _Search(model, context, referee, deadline).best()
-            for line in choice.log:
-                context.note(line)
-            context.note(f"speed-up while tuning: {choice.gain}")
-            chosen = choice.passes
-        if chosen:
-            context.run(*chosen)
-            context.note(f"chosen pipeline: {', '.join(map(str, chosen))}")
-        else:
-            context.note("no pass was chosen, so the model is as it was")
+            choice.apply(context)
 
+    def choose(
+        self, model: Model, context: Context, feeds: Sequence[Feeds] | None = None
+    ) -> Choice:
+        """Search as `run` does, and leave the model as it was.
 
-@dataclass
-class _Choice:
-    gain: Gain
-    passes: list[Pass] = field(default_factory=list)
-    log: list[str] = field(default_factory=list)
-    has_suspects: bool = False
-    """Whether a default pass was kept although it was a loss."""
+        Args:
+            model: The model to speed up.
+            context: That of the running pass.
+            feeds: What to time on, in place of the user's feeds.
 
+        Raises:
+            RunError: The model does not run, so nothing can be timed.
+        """
+        runtime = self._runtime(context)
+        candidates = [*CANDIDATES, *plugin_candidates(runtime.backend)]
+        tuner = Tuner(model, context, runtime, feeds)
+        return tuner.search(
+            candidates, defaults=DEFAULTS, cleanup=[Simplify()], seconds=self.budget
+        )
 
-@dataclass
-class _Search:
-    model: Model
-    context: Context
-    referee: Referee
-    deadline: float
-
-    def best(self) -> _Choice:
-        """Candidates rely on the default passes, so a slow one is dropped only on a second try."""
-        first = self._greedy(trust_defaults=True)
-        if not first.has_suspects and not first.gain.is_loss:
-            return first
-        choices = [first, self._greedy(trust_defaults=False)]
-        harmless = [choice for choice in choices if not choice.gain.is_loss]
-        return max(harmless, key=lambda choice: choice.gain.mean)
-
-    def _greedy(self, *, trust_defaults: bool) -> _Choice:
-        choice, journal = _Choice(self.referee.no_gain), self.model.journal
-        with self.context.tentatively():
-            best = self.referee.load(self.model)
-            for index, group in enumerate([*DEFAULTS, *CANDIDATES]):
-                item = group[-1] if index < len(DEFAULTS) else group[0]
-                is_default, position = index < len(DEFAULTS), journal.position
-                if not is_default and time.monotonic() >= self.deadline:
-                    self.context.warn(f"the time budget of tune ran out before {item} was tried")
-                    break
-                try:
-                    if not self.context.run(*group if is_default else group[:1]):
-                        continue
-                    if not is_default:
-                        self.context.run(*group[1:])
-                    version = self.referee.load(self.model)
-                except (RunError, PassError) as error:
-                    self.context.warn(f"{item} was dropped: {error}")
-                    journal.rollback(position)
-                    continue
-                gain = self.referee.race(best, version)
-                total = choice.gain * gain
-                if is_default:
-                    keep = trust_defaults or not (gain.is_loss or total.is_loss)
-                else:
-                    keep = gain.is_win and (choice.gain.is_loss or not total.is_loss)
-                choice.log.append(f"{'kept' if keep else 'rejected'} {item}: {gain}")
-                if keep:
-                    best, choice.gain = version, total
-                    choice.passes += group
-                    choice.has_suspects |= gain.is_loss
-                else:
-                    journal.rollback(position)
-                del version  # No more than two models are in the runtime at once.
-        return choice
+    def _runtime(self, context: Context) -> Runtime:
+        """The threads given for the whole run count, unless this pass was given its own."""
+        threads = context.runtime.threads if self.threads == Tune.threads else 0
+        return replace(context.runtime, level="all", threads=threads or self.threads)

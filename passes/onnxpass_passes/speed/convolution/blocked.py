@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxpass import Array, Builder, DType, Node, RulePass, Value, op, rule, variables
+from onnxpass import Array, Builder, DType, Node, RulePass, Value, op, ops, rule, variables
+from onnxpass.ops import Trait
 from onnxpass_passes.common.affine import Affine, affine_op
-from onnxpass_passes.common.values import is_elementwise, producer
+from onnxpass_passes.common.exactness import rounding_rule
+from onnxpass_passes.common.shapes import known_shape
+from onnxpass_passes.common.values import producer
 
 (x,) = variables("x")
 
@@ -17,7 +20,7 @@ _MAX_SEARCH = 8
 _KEEP_BLOCKS = ("AveragePool", "Concat", "GlobalAveragePool", "MaxPool", "Resize")
 
 
-@rule(affine_op, since_opset=8)
+@rounding_rule(affine_op, since_opset=8)
 def scaling_as_convolution(b: Builder, root: Node) -> Value | None:
     """A constant scaling or shift between Convs is a depthwise Conv of one pixel."""
     affine = Affine.of(root)
@@ -36,8 +39,8 @@ def activation_after_convolution(b: Builder, root: Node, x: Value) -> Value | No
 
 def _interrupts(node: Node, source: Value) -> bool:
     """Whether `node` would cost the runtime a reordering before it and one after it."""
-    shape = source.shape or ()
-    if len(shape) != 4 or source.dtype is not DType.FLOAT32:
+    shape = source.shape
+    if shape is None or len(shape) != 4 or source.dtype is not DType.FLOAT32:
         return False
     is_blockable = isinstance(shape[1], int) and shape[1] > 0 and shape[1] % _BLOCK == 0
     is_read = any(user.is_op("Conv", "Mul", *_KEEP_BLOCKS) for user in node.output.users)
@@ -51,14 +54,14 @@ def _follows_convolution(value: Value) -> bool:
         if node is None or node.is_op("Conv"):
             return node is not None
         alike = (v for v in node.operands if v.shape == value.shape)
-        if not is_elementwise(node) or (source := next(alike, None)) is None:
+        if not ops.has(node, Trait.ELEMENTWISE) or (source := next(alike, None)) is None:
             return False
         value = source
     return False
 
 
 def _depthwise(b: Builder, x: Value, scale: Array, shift: Array) -> Value:
-    channels = (x.shape or ())[1]
+    channels = known_shape(x)[1]
     assert isinstance(channels, int)
     weight, bias = (np.resize(vector, channels).astype(np.float32) for vector in (scale, shift))
     return b.Conv(x, weight.reshape(-1, 1, 1, 1), bias, group=channels)

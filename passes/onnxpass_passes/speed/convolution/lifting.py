@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxpass import Builder, DType, Node, RulePass, Value, op, rule, variables
-from onnxpass_passes.common.values import ELEMENTWISE, axes_of, data_slots, is_elementwise, producer
+from onnxpass import Builder, DType, Node, RulePass, Value, op, ops, rule, variables
+from onnxpass.ops import Trait
+from onnxpass_passes.common.exactness import rounding_rule
+from onnxpass_passes.common.values import axes_of, producer
 
 x, weight = variables("x weight")
 
 
-@rule(op.Conv(x, weight, ...), since_opset=11)
+@rounding_rule(op.Conv(x, weight, ...), since_opset=11, keeps_zeros=True)
 def lift_convolution(b: Builder, root: Node, x: Value, weight: Value) -> Value | None:
     """A 1-D Conv is a 2-D Conv on an image of height 1."""
     kernel = weight.constant
@@ -24,11 +26,12 @@ def lift_convolution(b: Builder, root: Node, x: Value, weight: Value) -> Value |
     return b.Squeeze(lifted.output, axes=[2])
 
 
-@rule(op(*ELEMENTWISE)(...), since_opset=11)
+@rule(op(*ops.named(Trait.ELEMENTWISE))(...), since_opset=11)
 def keep_lifted(b: Builder, root: Node) -> Value | None:
     """The elementwise ops between lifted Convs work on the image too."""
-    slots = data_slots(root) if is_elementwise(root) and root.output.rank == 3 else ()
-    operands = [root.operands[slot] for slot in slots]
+    if not ops.has(root, Trait.ELEMENTWISE) or root.output.rank != 3:
+        return None
+    operands = [root.operands[slot] for slot in ops.data_slots(root)]
     if not any(map(_image_of, operands)) or any(value.rank is None for value in operands):
         return None
     inputs = [*(_lifted(b, value) for value in operands), *root.inputs[len(operands) :]]

@@ -1,4 +1,9 @@
-"""Winograd's minimal filtering: a convolution from fewer products than its definition has."""
+"""Winograd's minimal filtering: a convolution from fewer products than its definition has.
+
+A tile of results is a product of polynomials. The data and the kernel are each evaluated at a few
+points, multiplied point by point, and interpolated back. For 4 results of a 3-tap kernel, that
+takes 6 products for each pair of channels in place of 12.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxpass import Array, Builder, DType, Node, RulePass, Value, op, rule, variables
+from onnxpass_passes.common.exactness import Exactness
+from onnxpass_passes.common.shapes import known_shape
 
 x, weight = variables("x weight")
 
@@ -22,7 +29,8 @@ _FEWEST_CHANNELS = 128
 def use_winograd(b: Builder, root: Node, x: Value, weight: Value) -> Value | None:
     """A wide 1-D Conv of 3 to 5 taps takes half the products, or fewer, in tiles of 4."""
     axis = _long_axis(root) if root.graph.name != _FALLBACK else None
-    if axis is None:
+    # The terms of a tile cancel, so not even a zero stays exact.
+    if axis is None or Exactness().needed(root.output):
         return None
     fast, direct = b.body("winograd"), b.body(_FALLBACK)
     fast.output(_tiled(fast, root, axis, _transformed(b, weight)))
@@ -42,9 +50,8 @@ def _long_axis(conv: Node) -> int | None:
     if len(long) != 1 or min(tensor.shape[:2]) < _FEWEST_CHANNELS or conv.get("group") != 1:
         return None
     [axis], pads, rank = long, conv.get("pads", ()), len(shape) - 2
-    if {*conv.get("strides", ()), *conv.get("dilations", ())} - {1} or conv.get(
-        "auto_pad"
-    ) != "NOTSET":
+    steps = {*conv.get("strides", ()), *conv.get("dilations", ())}
+    if steps - {1} or conv.get("auto_pad") != "NOTSET":
         return None
     if any(pad for index, pad in enumerate(pads) if index % rank != axis - 2):
         return None
@@ -54,7 +61,7 @@ def _long_axis(conv: Node) -> int | None:
 
 def _transformed(b: Builder, weight: Value) -> Value:
     """The weights as [point, out, in]. The runtime works that out once, so the file stays small."""
-    outputs, inputs, *kernel = weight.shape or ()
+    outputs, inputs, *kernel = known_shape(weight)
     taps = max(size for size in kernel if isinstance(size, int))
     by_tap = b.Transpose(b.Reshape(weight, [-1, taps]), perm=[1, 0])
     return b.Reshape(b.MatMul(_matrices(taps)[1], by_tap), [-1, outputs, inputs])
@@ -62,7 +69,7 @@ def _transformed(b: Builder, weight: Value) -> Value:
 
 def _tiled(b: Builder, conv: Node, axis: int, weights: Value) -> Value:
     x, bias = conv.operands[0], conv.input(2)
-    outputs, inputs, *kernel = conv.operands[1].shape or ()
+    outputs, inputs, *kernel = known_shape(conv.operands[1])
     taps, pads = kernel[axis - 2], conv.get("pads") or [0] * 2 * len(kernel)
     before, after = pads[axis - 2], pads[axis - 2 + len(kernel)]
     assert isinstance(taps, int)

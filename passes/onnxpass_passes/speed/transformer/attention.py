@@ -4,38 +4,41 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxpass import Builder, Node, RulePass, Value, op, rule
+from onnxpass import Builder, Node, RulePass, Value, op
 from onnxpass_passes.common.attention import Attention, unrepeated
+from onnxpass_passes.common.exactness import rounding_rule
 from onnxpass_passes.common.reshapes import reshaped
 from onnxpass_passes.common.rotary import ROTATION, half_angles
-from onnxpass_passes.speed.contrib import DOMAIN
+from onnxpass_passes.common.shapes import known_shape
+from onnxpass_passes.speed.transformer.tokens import row_numbers
 
+_CONTRIB = "com.microsoft"
 _HEADS_FIRST = (0, 2, 1, 3)
 
 
-@rule(op.MatMul(...), since_opset=11)
+@rounding_rule(op.MatMul(...), since_opset=11, keeps_zeros=True)
 def fuse_multi_head_attention(b: Builder, root: Node) -> Value | None:
     """Attention is one MultiHeadAttention, which without a mask never stores all the scores."""
     found = Attention.ending_at(root)
     if found is None:
         return None
-    (batch, heads, length, width) = root.output.shape or ()
+    batch, heads, length, width = known_shape(root.output)
     operands = found.query, found.with_untransposed_keys(b), found.values
     joined = [_joined_heads(b, value) for value in operands]
     if None in joined:
         return None
     inputs = [*joined, None, None, found.full_mask(b)]
-    fused = b.MultiHeadAttention(*inputs, domain=DOMAIN, num_heads=heads, scale=found.scale)
+    fused = b.MultiHeadAttention(*inputs, domain=_CONTRIB, num_heads=heads, scale=found.scale)
     parted = reshaped(b, fused, (batch, length, heads, width))
     return parted and found.guarded(b, b.Transpose(parted, perm=_HEADS_FIRST))
 
 
 def _joined_heads(b: Builder, heads: Value) -> Value | None:
-    batch, count, length, width = heads.shape or ()
+    batch, count, length, width = known_shape(heads)
     return reshaped(b, b.Transpose(heads, perm=_HEADS_FIRST), (batch, length, count * width))
 
 
-@rule(op.MatMul(...), since_opset=14)
+@rounding_rule(op.MatMul(...), since_opset=14, keeps_zeros=True)
 def share_key_value_heads(b: Builder, root: Node) -> Value | None:
     """The queries of a group are rows of one product with the group's keys, which stay single."""
     found = Attention.ending_at(root)
@@ -45,7 +48,7 @@ def share_key_value_heads(b: Builder, root: Node) -> Value | None:
     values, value_repeats = unrepeated(found.values)
     if repeats == 1 or repeats != value_repeats:
         return None
-    _, heads, _, width = found.query.shape or ()
+    _, heads, _, width = known_shape(found.query)
     sizes = b.Shape(found.query)
     batch, length, total = b.Gather(sizes, [0]), b.Gather(sizes, [2]), b.Gather(b.Shape(keys), [2])
 
@@ -62,10 +65,10 @@ def share_key_value_heads(b: Builder, root: Node) -> Value | None:
     weights = b.Softmax(scores, axis=-1)
     if found.zeroes_nan:
         weights = b.Where(b.IsNaN(weights), 0.0, weights)
-    return laid_out(b.MatMul(weights, values), [heads], length, [(values.shape or ())[3]])
+    return laid_out(b.MatMul(weights, values), [heads], length, [known_shape(values)[3]])
 
 
-@rule(ROTATION, since_opset=11)
+@rounding_rule(ROTATION, since_opset=11, keeps_zeros=True)
 def fuse_runtime_rotary_embedding(
     b: Builder, x: Value, cos: Value, sin: Value, front: Value, back: Value, joined: Node
 ) -> Value | None:
@@ -75,12 +78,11 @@ def fuse_runtime_rotary_embedding(
         return None
     sizes = b.Shape(angles[0])
     batch, length = b.Gather(sizes, 0), b.Gather(sizes, 1)
-    starts = b.Mul(b.Unsqueeze(b.Range(0, batch, 1), axes=[1]), length)
-    places = b.Add(starts, b.Range(0, length, 1))
+    places = row_numbers(b, batch, length)
     # The op refuses a table that is shorter than the sequence, as an empty batch would make it.
     spare = b.Concat([0, 0], b.Unsqueeze(length, axes=[0]), [0], axis=0)
     tables = (b.Pad(b.Flatten(table, axis=2), spare) for table in angles)
-    return b.RotaryEmbedding(x, places, *tables, domain=DOMAIN)
+    return b.RotaryEmbedding(x, places, *tables, domain=_CONTRIB)
 
 
 @dataclass(frozen=True)

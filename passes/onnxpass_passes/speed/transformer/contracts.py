@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxpass import (
+    Array,
     Builder,
     Context,
     Contract,
@@ -17,13 +18,15 @@ from onnxpass import (
     Output,
     Outputs,
     PassError,
+    Tensor,
     Trial,
     UsageError,
 )
 from onnxpass_passes.cleanup import Simplify
 from onnxpass_passes.common.interface import replace_output
-from onnxpass_passes.common.lookup import find_input, find_output
+from onnxpass_passes.common.lookup import find_input, find_output, find_outputs
 from onnxpass_passes.common.opsets import require_opset
+from onnxpass_passes.common.shapes import known_shape
 from onnxpass_passes.speed.transformer.padding import SkipPadding
 from onnxpass_passes.speed.transformer.push_down import PushDownSlices
 
@@ -35,7 +38,7 @@ class ZeroPaddedOutputs(Edit):
     mask: str = "attention_mask"
     """The [batch, length] input that is 0 at padded positions."""
     outputs: tuple[str, ...] = ()
-    """By default, every float output of [batch, length, width]."""
+    """Names or patterns with `*`. By default, every float output of [batch, length, width]."""
 
     def apply(self, model: Model, context: Context) -> Contract:
         require_opset(model, context, 11, "skipping tokens needs CumSum")
@@ -43,10 +46,10 @@ class ZeroPaddedOutputs(Edit):
         b, mask = Builder(model), find_input(model, self.mask)
         if mask.rank != 2:
             raise UsageError(f"the mask must be [batch, length], but {self.mask!r} is {mask.type}")
-        names = self.outputs or [
+        names = [output.name for output in find_outputs(model, self.outputs)] or [
             output.name
             for output in model.graph.outputs
-            if _is_per_token(output) and (output.value.shape or ())[:2] == mask.shape
+            if _is_per_token(output) and known_shape(output.value)[:2] == mask.shape
         ]
         if not names:
             raise PassError(f"no output is known to follow {self.mask!r}. Name some with outputs.")
@@ -55,7 +58,8 @@ class ZeroPaddedOutputs(Edit):
             replace_output(model, name, value=b.Where(is_real, _per_token(model, name).value, 0))
             context.note(f"{name!r} now holds zeros where {self.mask!r} is 0")
         context.run(SkipPadding())
-        return _Zeroed(self.mask, tuple(names))
+        default = mask.initializer.array if isinstance(mask.initializer, Tensor) else None
+        return _Zeroed(self.mask, default, tuple(names))
 
 
 @dataclass(frozen=True)
@@ -79,16 +83,20 @@ class LastTokenOnly(Edit):
 @dataclass(frozen=True)
 class _Zeroed(Contract):
     mask: str
+    default: Array | None
     names: tuple[str, ...]
+    compared_with = "the original, with zeros at the padded positions"
 
     def expected(self, trial: Trial, feeds: Feeds) -> Outputs:
-        outputs, is_real = super().expected(trial, feeds), feeds[self.mask][..., None] != 0
+        outputs = super().expected(trial, feeds)
+        is_real = np.asarray(feeds.get(self.mask, self.default))[..., None] != 0
         return outputs | {name: np.where(is_real, outputs[name], 0) for name in self.names}
 
 
 @dataclass(frozen=True)
 class _LastToken(Contract):
     name: str
+    compared_with = "the original's last token"
 
     def expected(self, trial: Trial, feeds: Feeds) -> Outputs:
         outputs = super().expected(trial, feeds)

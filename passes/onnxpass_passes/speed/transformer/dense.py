@@ -16,10 +16,13 @@ from onnxpass import (
     Model,
     Pass,
     Value,
+    ops,
     remove_if_unused,
 )
+from onnxpass.ops import Trait
+from onnxpass_passes.common.exactness import Exactness
 from onnxpass_passes.common.layers import Layer
-from onnxpass_passes.common.values import is_elementwise
+from onnxpass_passes.common.shapes import known_shape
 from onnxpass_passes.speed.transformer.tokens import FlattenTokens
 
 _FEWEST_CHANNELS = 64
@@ -37,10 +40,10 @@ class DenseAsConvolution(Pass):
             return
         context.run(FlattenTokens())
         for scope in list(model.graph.scopes()):
-            _Convolver(scope).run()
+            _Converter(scope).run()
 
 
-class _Convolver:
+class _Converter:
     def __init__(self, graph: Graph) -> None:
         self._b = Builder(graph)
         self._widths: dict[Dim, Value] = {}
@@ -49,9 +52,14 @@ class _Convolver:
         """For each converted layer's rows: the image that they come from, and their number."""
 
     def run(self) -> None:
-        layers = filter(None, map(Layer.starting_at, self._b.graph.nodes))
+        exactness = Exactness()
+        layers = [
+            layer
+            for layer in filter(None, map(Layer.starting_at, self._b.graph.nodes))
+            if _fits(layer) and not exactness.blurs(layer.output, None, keeps_zeros=True)
+        ]
         # The counts are read first, because inference cannot follow them through an image.
-        counted = [(layer, (layer.output.shape or ())[0]) for layer in layers if _fits(layer)]
+        counted = [(layer, known_shape(layer.output)[0]) for layer in layers]
         for layer, count in counted:
             self._convert(layer, count)
         remove_if_unused([*(layer.output for layer, _ in counted), *self._results])
@@ -87,7 +95,7 @@ class _Convolver:
         if rows in self._results:
             return self._results[rows][1] == count
         node = rows.producer
-        if not (steps and node and is_elementwise(node) and rows.user_count == 1):
+        if not (steps and node and ops.has(node, Trait.ELEMENTWISE) and rows.user_count == 1):
             return False
         data = [value for value in node.operands if not _is_number(value)]
         return bool(data) and all(self._follows_layer(v, count, steps - 1) for v in data)

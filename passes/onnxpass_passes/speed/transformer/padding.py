@@ -1,23 +1,31 @@
-"""Skipping the padded tokens of a batch, where they are proven to reach no output."""
+"""Skipping the padded tokens of a batch, where they are proven to reach no output.
+
+`readers` finds the tensors of which only some tokens are read. The model itself then works out
+which tokens those are, gathers them into one matrix, and runs the per-token layers on that. Where
+an attention needs the whole batch again, a skipped token takes a copy of a computed one:
+
+    needed   1 1 0      rows of the matrix   0 1 .      row that each token takes   0 1 1
+             0 1 0                           . 2 .                                  2 2 2
+"""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from onnxpass import Builder, Context, DType, Model, Node, Pass, Value, remove_if_unused
+from onnxpass import Builder, Context, DType, Model, Node, Pass, Use, Value, remove_if_unused
 from onnxpass_passes.common.attention import Attention
-from onnxpass_passes.common.axes import source_axes
 from onnxpass_passes.common.lookup import dependents
+from onnxpass_passes.common.shapes import known_shape
 from onnxpass_passes.common.slices import slice_ranges
-from onnxpass_passes.common.values import axis_of, sole_user
 from onnxpass_passes.fuse import FuseGemm
+from onnxpass_passes.speed.transformer.readers import find_partly_read
 from onnxpass_passes.speed.transformer.tokens import (
-    Grid,
+    TokenGrid,
     from_first_product,
-    grid_of,
     is_per_token,
-    regrouped,
+    run_on_rows,
 )
 
 _NEGLIGIBLE = -1e30
@@ -34,139 +42,102 @@ class SkipPadding(Pass):
     """
 
     def run(self, model: Model, context: Context) -> None:
-        nodes = model.graph.nodes if model.opset >= 11 else []
-        blocks = {n: a for n in nodes if (a := Attention.ending_at(n)) and a.mask is not None}
-        grids = (((a.values.shape or ())[0], (a.values.shape or ())[2]) for a in blocks.values())
-        for grid in dict.fromkeys(grids):
-            if _skip(model, _Demand(grid, blocks)):
+        if model.opset < 11:
+            return
+        attentions = {
+            node: attention
+            for node in model.graph.nodes
+            if (attention := Attention.ending_at(node)) and attention.mask is not None
+        }
+        for grid in dict.fromkeys(map(_grid_of_keys, attentions.values())):
+            if _skip_unread_tokens(model, grid, attentions):
                 context.run(FuseGemm())
                 return
 
 
-@dataclass
-class _Demand:
-    """Which tensors may be wrong at the tokens that no `reader` looks at."""
-
-    grid: Grid
-    blocks: dict[Node, Attention]
-    sparse: set[Value] = field(default_factory=set)
-    readers: dict[tuple[Node, int], None] = field(default_factory=dict)
-    """The nodes that read some tokens only, each with the slot at which it does."""
-
-    def study(self, nodes: list[Node]) -> None:
-        for value in (v for node in reversed(nodes) for v in node.results):
-            if grid_of(value) == self.grid and value.dtype is DType.FLOAT32:
-                found = [self._readers(value, node, slot) for node, slot in value.uses]
-                if all(readers is not None for readers in found):
-                    self.sparse.add(value)
-                    self.readers.update((r, None) for readers in found for r in readers or ())
-
-    def _readers(self, value: Value, node: Node, slot: int) -> list[tuple[Node, int]] | None:
-        """Who picks tokens from `value` by way of this use, or None if all may be read."""
-        if node.graph is not value.graph or node.is_return:
-            return None
-        if node.is_op("Shape") or (node.output in self.sparse and is_per_token(node, self.grid)):
-            return []
-        if slot == 0 and node.is_op("Gather") and axis_of(node) == 1:
-            return [(node, 0)] if node.operands[1].constant else None
-        if slot == 0 and (slice_ranges(node) or {}).keys() == {1}:
-            return [(node, 0)]
-        if node.is_op("Mul", "Where") and node.output.shape == value.shape:
-            gate = node.operands[0 if node.is_op("Where") else 1 - slot]
-            return [(node, slot)] if gate.rank == 3 and gate.constant is None else None
-        return self._through_attention(value, node, slot)
-
-    def _through_attention(
-        self, value: Value, node: Node, slot: int
-    ) -> list[tuple[Node, int]] | None:
-        """Follow the token axis: to keys or values, or as queries to the attention's result."""
-        axis, user = 1, node
-        while True:
-            for last, block in self.blocks.items():
-                is_read = (value, axis) in ((block.keys, 3), (block.values, 2))
-                if is_read and (block.keys.shape or ())[0] == self.grid[0]:
-                    return [(last, 1)]
-            shape = user.output.shape or ()
-            if not shape or shape[0] != self.grid[0] or (source_axes(user, 0) or {}).get(slot) != 0:
-                return None
-            axes = (
-                a for a in range(1, len(shape)) if (source_axes(user, a) or {}).get(slot) == axis
-            )
-            axis, value = next(axes, 0), user.output
-            if value in self.sparse and axis == 1:
-                return []
-            following = sole_user(value)
-            if following is None and value.user_count == 2:
-                following = next((n for n in value.users if n.is_op("Where")), None)
-                is_guard = any(
-                    n.is_op("IsNaN") and n.output.users == [following] for n in value.users
-                )
-                following = following if is_guard else None
-            if not axis or following is None or following.inputs.count(value) > 1:
-                return None
-            user, slot = following, following.inputs.index(value)
+def _grid_of_keys(attention: Attention) -> TokenGrid:
+    batch, _, length, _ = known_shape(attention.values)
+    return TokenGrid(batch, length)
 
 
-def _skip(model: Model, demand: _Demand) -> bool:
-    order, grid = model.graph.nodes, demand.grid
-    demand.study(order)
-    nodes = from_first_product(
-        [n for n in order if n.results and n.output in demand.sparse and is_per_token(n, grid)]
+def _skip_unread_tokens(
+    model: Model, grid: TokenGrid, attentions: Mapping[Node, Attention]
+) -> bool:
+    """Rewrite the layers on `grid`, and say whether that was possible."""
+    order = model.graph.nodes
+    partly_read = find_partly_read(order, grid, attentions)
+    layers = from_first_product(
+        [node for node in order if is_per_token(node, grid) and node.output in partly_read.values]
     )
-    after = dependents(nodes)
-    readers = [(node, slot) for node, slot in demand.readers if node in after]
+    downstream = dependents(layers)
+    readers = [reader for reader in partly_read.readers if reader.node in downstream]
     # Without a last reader that picks, only the first layer's keys and values would be spared.
-    if all(node in demand.blocks for node, _ in readers):
+    if all(reader.node in attentions for reader in readers):
         return False
-    b, position = Builder(model), model.journal.position
-    entry = next(v for v in next(iter(nodes)).operands if grid_of(v) == grid)
-    needed = _needed_tokens(b, entry, readers, demand.blocks)
-    if needed in dependents(nodes):
-        model.journal.rollback(position)
+    b, start = Builder(model), model.checkpoint()
+    needed = _needed_tokens(b, next(iter(layers)).operands[0], readers, attentions)
+    if needed in dependents(layers):  # A mask that these layers compute comes too late.
+        start.rollback()
         return False
     taken = b.Gather(b.NonZero(b.Flatten(needed, axis=2)), 0)
-    # A skipped token borrows a computed one of its own row, so that rows stay independent.
-    counts = b.Cast(needed, to=DType.INT64)
-    row_starts = b.CumSum(b.ReduceSum(counts, axes=[1], keepdims=1), 0, exclusive=1)
-    places = b.Add(row_starts, b.Sub(b.CumSum(counts, 1), 1))
-    places = b.Where(b.Less(places, row_starts), row_starts, places)
-    regrouped(
-        nodes,
+    places = _row_of_each_token(b, needed)
+    run_on_rows(
+        layers,
         grid,
-        lambda value: b.Gather(b.Flatten(value, axis=2), taken),
-        lambda rows: b.Gather(rows, places),
+        pack=lambda value: b.Gather(b.Flatten(value, axis=2), taken),
+        unpack=lambda rows: b.Gather(rows, places),
     )
     remove_if_unused([places, taken])
     return True
 
 
 def _needed_tokens(
-    b: Builder, entry: Value, readers: list[tuple[Node, int]], blocks: dict[Node, Attention]
+    b: Builder, first_input: Value, readers: Sequence[Use], attentions: Mapping[Node, Attention]
 ) -> Value:
-    """For each [batch, length], whether any reader can see the token."""
-    # A token that is not finite spoils its row even behind a mask, so it is computed.
-    sums = b.ReduceSum(entry, axes=[2], keepdims=0)
+    """For each token of [batch, length], whether it has to be computed."""
+    # A token that is not finite spoils its sequence even behind a mask.
+    sums = b.ReduceSum(first_input, axes=[2], keepdims=0)
     parts = [b.IsNaN(b.Sub(sums, sums))]
-    places = b.Range(0, b.Gather(b.Shape(entry), 1), 1)
-    masks = (blocks[node].mask for node, _ in readers if node in blocks)
-    parts += (_visible_keys(b, mask) for mask in dict.fromkeys(masks) if mask)
-    for node, slot in readers:
-        if node.is_op("Gather", "Slice"):
-            picked = b.like(node, b.Unsqueeze(places, axes=[0]), *node.inputs[1:]).output
-            parts.append(_any(b, b.Equal(b.Reshape(picked, [-1, 1]), places), [0]))
-        elif node.is_op("Where"):
-            condition = node.operands[0]
-            parts.append(_any(b, condition if slot == 1 else b.Not(condition), [2]))
-        elif node.is_op("Mul"):
-            parts.append(_any(b, b.Cast(node.operands[1 - slot], to=DType.BOOL), [2]))
+    masks = dict.fromkeys(attentions[node].mask for node, _ in readers if node in attentions)
+    parts += (_visible_keys(b, mask) for mask in masks if mask)
+    positions = b.Range(0, b.Gather(b.Shape(first_input), 1), 1)
+    parts += (_tokens_read(b, use, positions) for use in readers if use.node not in attentions)
+    if not masks:
+        # Each sequence needs a token to lend to its skipped ones. An attention always sees one.
+        parts.append(b.Equal(positions, 0))
     return functools.reduce(b.Or, parts)
 
 
+def _tokens_read(b: Builder, reader: Use, positions: Value) -> Value:
+    """Whether a Gather, Slice, Where or Mul looks at each token."""
+    node, slot = reader
+    if node.is_op("Where"):
+        condition = node.operands[0]
+        return _any(b, condition if slot == 1 else b.Not(condition), axes=[2])
+    if node.is_op("Mul"):
+        return _any(b, b.Cast(node.operands[1 - slot], to=DType.BOOL), axes=[2])
+    if ranges := slice_ranges(node):
+        [(start, end, step)] = ranges.values()
+        picked = b.Slice(positions, [start], [end], [0], [step])
+    else:
+        picked = b.Gather(positions, node.operands[1])
+    return _any(b, b.Equal(b.Reshape(picked, [-1, 1]), positions), axes=[0])
+
+
 def _visible_keys(b: Builder, mask: Value) -> Value:
-    if missing := 4 - (mask.rank or 0):
+    """Whether any head of any query gives each key a weight."""
+    if missing := 4 - len(known_shape(mask)):
         mask = b.Unsqueeze(mask, axes=list(range(missing)))
     below_peak = b.Sub(mask, b.ReduceMax(mask, axes=[3], keepdims=1))
-    return _any(b, b.Not(b.Less(below_peak, _NEGLIGIBLE)), [1, 2])
+    return _any(b, b.Not(b.Less(below_peak, _NEGLIGIBLE)), axes=[1, 2])
+
+
+def _row_of_each_token(b: Builder, needed: Value) -> Value:
+    """A skipped token takes a row of its own sequence, so that sequences stay independent."""
+    counts = b.Cast(needed, to=DType.INT64)
+    first_rows = b.CumSum(b.ReduceSum(counts, axes=[1], keepdims=1), 0, exclusive=1)
+    latest_rows = b.Add(first_rows, b.Sub(b.CumSum(counts, 1), 1))
+    return b.Where(b.Less(latest_rows, first_rows), first_rows, latest_rows)
 
 
 def _any(b: Builder, flags: Value, axes: list[int]) -> Value:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxpass import Builder, DType, Node, RulePass, Value, op, rule, variables
+from onnxpass import Builder, DType, Node, RulePass, Value, op, variables
+from onnxpass_passes.common.exactness import rounding_rule
 from onnxpass_passes.common.layers import Layer
 
 (x,) = variables("x")
@@ -14,7 +15,7 @@ from onnxpass_passes.common.layers import Layer
 _MAX_SIBLINGS = 16
 
 
-@rule(op("MatMul", "Gemm")(x, ...), since_opset=11)
+@rounding_rule(op("MatMul", "Gemm")(x, ...), since_opset=11, keeps_zeros=True)
 def merge_sibling_products(b: Builder, root: Node, x: Value) -> dict[Value, Value] | None:
     """Products of one tensor with several weights are one product and a Split."""
     users = x.users if 1 < x.user_count <= _MAX_SIBLINGS else []
@@ -38,6 +39,8 @@ def merge_sibling_products(b: Builder, root: Node, x: Value) -> dict[Value, Valu
 def _plain(node: Node, x: Value) -> Layer | None:
     layer = Layer.starting_at(node) if node.is_op("MatMul", "Gemm") else None
     if layer is None or node.operands[0] is not x or layer.weight.dtype is not DType.FLOAT32:
+        return None
+    if not layer.output.user_count:  # It would stay, and be merged again and again.
         return None
     defaults = node.signature.defaults if node.signature else {}
     if node.operands[1].user_count > 1 or any(defaults[k] != v for k, v in node.attributes.items()):

@@ -1,16 +1,23 @@
-"""Computing only the rows that are read."""
+"""Computing only the rows that are read.
+
+`Gather(Tanh(x @ w), [0], axis=1)` is `Tanh(Gather(x, [0], axis=1) @ w)`. The axis is followed
+backwards through all nodes that treat its places alone and that nothing else reads, and the rows
+are taken where it enters them.
+"""
 
 from __future__ import annotations
 
 import heapq
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from onnxpass import Builder, Node, RulePass, Value, op, rule, variables
-from onnxpass_passes.common.axes import source_axes
+from onnxpass import Builder, Node, RulePass, Value, op, ops, rule, variables
+from onnxpass.ops import Trait
 from onnxpass_passes.common.reshapes import reshaped
+from onnxpass_passes.common.shapes import known_shape
 from onnxpass_passes.common.slices import slice_ranges
-from onnxpass_passes.common.values import RESHAPES, axis_of, depth
+from onnxpass_passes.common.values import axis_of, depth
 
 (x,) = variables("x")
 
@@ -21,12 +28,10 @@ _MAX_REGION = 2000
 def push_gather_up(b: Builder, root: Node, x: Value) -> Value | None:
     """One row of a result is computed from one row of the operands."""
     index, axis = root.get("indices"), axis_of(root)
-    places = [index] if isinstance(index, int) else index
-    if (
-        not (isinstance(places, list | tuple) and len(places) == 1)
-        or axis is None
-        or (x.shape or ())[axis] == 1
-    ):
+    places = (index,) if isinstance(index, int) else index
+    if not isinstance(places, tuple) or len(places) != 1:
+        return None
+    if axis is None or known_shape(x)[axis] == 1:
         return None
     row = _narrowed(b, root, axis, lambda value, axis: b.Gather(value, list(places), axis=axis))
     return b.Squeeze(row, axes=[axis]) if row and isinstance(index, int) else row
@@ -35,11 +40,11 @@ def push_gather_up(b: Builder, root: Node, x: Value) -> Value | None:
 @rule(op.Slice(x, ...), since_opset=11)
 def push_slice_up(b: Builder, root: Node, x: Value) -> Value | None:
     """Some rows of a result are computed from those rows of the operands."""
-    ranges = slice_ranges(root) or {}
-    if len(ranges) != 1 or x.shape is None:
+    ranges, old, new = slice_ranges(root), x.shape, root.output.shape
+    if ranges is None or len(ranges) != 1 or old is None or new is None:
         return None
     [(axis, (start, end, step))] = ranges.items()
-    if step < 1 or x.shape[axis] in (1, (root.output.shape or ())[axis]):
+    if step < 1 or old[axis] in (1, new[axis]):
         return None
     return _narrowed(b, root, axis, lambda v, axis: b.Slice(v, [start], [end], [axis], [step]))
 
@@ -51,6 +56,14 @@ class PushDownSlices(RulePass):
     rules = (push_gather_up, push_slice_up)
 
 
+class _Passage(NamedTuple):
+    """How the axis of the rows goes through one node."""
+
+    result_axis: int
+    operands: dict[int, tuple[Value, int]]
+    """By slot, each operand that has the axis, and where."""
+
+
 def _narrowed(
     b: Builder, root: Node, axis: int, take: Callable[[Value, int], Value]
 ) -> Value | None:
@@ -59,47 +72,55 @@ def _narrowed(
     if not any(node.is_op("MatMul", "Gemm") for node in region):
         return None
     rows: dict[tuple[Value, int], Value] = {}
-    for node, (own, axes) in reversed(region.items()):
+    for node, (result_axis, operands) in reversed(region.items()):
         inputs = list(node.inputs)
-        for slot, source in axes.items():
-            key = node.operands[slot], source
-            inputs[slot] = rows[key] = rows.get(key) or take(*key)
+        for slot, operand in operands.items():
+            inputs[slot] = rows[operand] = rows.get(operand) or take(*operand)
         result: Value | None
-        if node.is_op(*RESHAPES):
-            part, shape = rows[node.operands[0], axes[0]], list(node.output.shape or ())
-            shape[own] = (part.shape or ())[axes[0]]
+        if ops.has(node, Trait.RESHAPING):
+            part, shape = rows[operands[0]], list(known_shape(node.output))
+            shape[result_axis] = known_shape(part)[operands[0][1]]
             result = reshaped(b, part, tuple(shape))
         else:
             result = b.like(node, *inputs).output
         if result is None:
             return None
-        rows[node.output, own] = result
+        rows[node.output, result_axis] = result
     return rows[root.operands[0], axis]
 
 
-def _region(root: Node, axis: int) -> dict[Node, tuple[int, dict[int, int]]]:
-    """The nodes of which only the root's rows are read, last first, each with its axes."""
-    region: dict[Node, tuple[int, dict[int, int]]] = {}
+def _region(root: Node, axis: int) -> dict[Node, _Passage]:
+    """The nodes of which only the root's rows are read, last first."""
+    region: dict[Node, _Passage] = {}
     reads: dict[Value, list[int]] = {}
-    pending: list[tuple[int, int, Value]] = []
+    deepest_first: list[tuple[int, int, Value]] = []  # So a value comes after all its readers.
 
     def read(value: Value, along: int) -> None:
         if value not in reads:
-            heapq.heappush(pending, (-depth(value), value.id, value))
+            heapq.heappush(deepest_first, (-depth(value), value.id, value))
         reads.setdefault(value, []).append(along)
 
     read(root.operands[0], axis)
-    while pending and len(region) < _MAX_REGION:
-        value = heapq.heappop(pending)[2]
+    while deepest_first and len(region) < _MAX_REGION:
+        value = heapq.heappop(deepest_first)[2]
         node, along = value.producer, reads[value]
         if node is None or node.graph is not root.graph or len(set(along)) > 1:
             continue
         if len(along) < value.user_count or len(along) < len(value.uses):
             continue
-        axes = source_axes(node, along[0])
-        # Taking columns of a weight would copy it on every run, or in the file.
-        if axes and not (node.is_op("MatMul") and node.operands[1].constant and 1 in axes):
-            region[node] = along[0], axes
-            for slot, source in axes.items():
-                read(node.operands[slot], source)
+        if passage := _passage(node, along[0]):
+            region[node] = passage
+            for operand in passage.operands.values():
+                read(*operand)
     return region
+
+
+def _passage(node: Node, axis: int) -> _Passage | None:
+    axes = ops.source_axes(node, axis)
+    if not axes:
+        return None
+    operands = {slot: (v, axes[slot]) for slot, v in enumerate(node.inputs) if v and slot in axes}
+    # Taking columns of a weight would copy it on every run, or in the file.
+    weight = operands[1][0].constant if 1 in operands else None
+    is_layer = not ops.has(node, Trait.ELEMENTWISE | Trait.MOVING)
+    return None if is_layer and weight and len(weight.shape) > 1 else _Passage(axis, operands)

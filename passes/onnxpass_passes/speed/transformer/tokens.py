@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from onnxpass import Builder, Context, Dim, DType, Model, Node, Pass, Value, remove_if_unused
-from onnxpass_passes.common.axes import source_axes
+from onnxpass import Builder, Context, Dim, DType, Model, Node, Pass, Value, ops, remove_if_unused
+from onnxpass.ops import Places, Trait
 from onnxpass_passes.common.reshapes import reshaped
-from onnxpass_passes.common.values import REDUCTIONS, SOFTMAXES, axes_of, axis_of, is_elementwise
+from onnxpass_passes.common.shapes import known_shape
 from onnxpass_passes.fuse import FuseGemm
 
-Grid = tuple[Dim, Dim]
-"""The batch and the length."""
+
+class TokenGrid(NamedTuple):
+    """The first two axes of a [batch, length, width] tensor."""
+
+    batch: Dim
+    length: Dim
 
 
 @dataclass(frozen=True)
@@ -28,11 +33,12 @@ class FlattenTokens(Pass):
         context.run(FuseGemm())
 
 
-def grid_of(value: Value) -> Grid | None:
+def grid_of(value: Value) -> TokenGrid | None:
     """The batch and length of a [batch, length, width] tensor whose width is fixed."""
-    shape = value.shape or ()
-    is_grid = len(shape) == 3 and isinstance(shape[2], int) and shape[2] > 0
-    return (shape[0], shape[1]) if is_grid else None
+    match value.shape:
+        case (batch, length, int(width)) if width > 0:
+            return TokenGrid(batch, length)
+    return None
 
 
 def is_dense(node: Node) -> bool:
@@ -41,42 +47,46 @@ def is_dense(node: Node) -> bool:
     return weight is not None and weight.rank == 2 and weight.dtype is DType.FLOAT32
 
 
-def is_per_token(node: Node, grid: Grid) -> bool:
-    """Whether each token of the result comes from that token of operands on the same grid."""
-    normalizations = "LayerNormalization", "RMSNormalization"
-    if not (
-        is_elementwise(node)
-        or is_dense(node)
-        or node.is_op(*REDUCTIONS, *SOFTMAXES, *normalizations)
-    ):
+def is_per_token(node: Node, grid: TokenGrid) -> bool:
+    """Whether `node` treats each token of `grid` alone, and would do the same to a matrix."""
+    if not node.results or grid_of(node.output) != grid or not _takes_any_rank(node):
         return False
-    if grid_of(node.output) != grid or not source_axes(node, 0) or not source_axes(node, 1):
+    if not ops.source_axes(node, 0) or not ops.source_axes(node, 1):
         return False
-    data = node.operands[:1] if is_dense(node) else node.operands
-    return all(grid_of(value) == grid or _is_one_row(value) for value in data)
+    if not ops.has(node, Trait.ELEMENTWISE) and grid_of(node.operands[0]) != grid:
+        return False
+    return all(grid_of(value) == grid or _is_one_row(value) for value in _data(node).values())
 
 
-def regrouped(
+def run_on_rows(
     nodes: Collection[Node],
-    grid: Grid,
+    grid: TokenGrid,
     pack: Callable[[Value], Value],
     unpack: Callable[[Value], Value],
 ) -> None:
-    """Replace per-token `nodes`, which are in order, by the same on packed operands."""
+    """Replace per-token `nodes`, which are in order, by the same on a matrix with a row a token.
+
+    Args:
+        nodes: Nodes for which `is_per_token` holds.
+        grid: Their tokens.
+        pack: Makes the matrix of a tensor that comes from outside.
+        unpack: Makes a tensor of the matrix, for the readers outside.
+    """
     rows: dict[Value, Value] = {}
     for node in nodes:
         b, inputs = Builder(node.graph), list(node.inputs)
-        for slot, value in enumerate(inputs[:1] if is_dense(node) else inputs):
-            if value is not None and grid_of(value) == grid:
+        for slot, value in _data(node).items():
+            if grid_of(value) == grid:
                 inputs[slot] = rows[value] = rows.get(value) or pack(value)
-            elif value is not None and value.rank == 3:
+            elif value.rank == 3:
                 inputs[slot] = b.Squeeze(value, axes=[0])
-        settings: dict[str, object] = {}
-        if node.is_op(*REDUCTIONS) and axes_of(node):
-            inputs, settings = inputs[:1], {"axes": [-1]}
-        elif "axis" in (node.signature.attribute_kinds if node.signature else ()) and axis_of(node):
-            settings = {"axis": -1}
-        made = b.like(node, *inputs, **settings)
+        # The width was axis 2, and becomes axis 1.
+        if not _mixes_width(node) or is_dense(node):
+            made = b.like(node, *inputs)
+        elif ops.has(node, Trait.REDUCING):
+            made = b.like(node, inputs[0], axes=[-1])
+        else:
+            made = b.like(node, *inputs, axis=-1)
         made.name, rows[node.output] = node.name, made.output
     for node in nodes:
         if outside := [use for use in node.output.uses if use.node not in nodes]:
@@ -95,27 +105,49 @@ def from_first_product(nodes: list[Node]) -> dict[Node, None]:
     return chosen
 
 
+def row_numbers(b: Builder, batch: Value, length: Value) -> Value:
+    """For each token of [batch, length], its row in the matrix of all tokens."""
+    starts = b.Mul(b.Unsqueeze(b.Range(0, batch, 1), axes=[1]), length)
+    return b.Add(starts, b.Range(0, length, 1))
+
+
+def _takes_any_rank(node: Node) -> bool:
+    is_normalization = node.is_op("LayerNormalization", "RMSNormalization")
+    families = Trait.ELEMENTWISE | Trait.REDUCING | Trait.SOFTMAX
+    return is_dense(node) or is_normalization or ops.has(node, families)
+
+
+def _data(node: Node) -> dict[int, Value]:
+    """By slot, the operands that are laid out as the tokens are, or broadcast against them."""
+    inputs = node.inputs[:1] if is_dense(node) or ops.has(node, Trait.REDUCING) else node.inputs
+    return {slot: value for slot, value in enumerate(inputs) if value is not None}
+
+
+def _mixes_width(node: Node) -> bool:
+    rule = ops.axis_rule(node)
+    width = rule.of_operand(0, 2) if rule else None
+    return width is not None and width.places is not Places.INDEPENDENT
+
+
 def _is_one_row(value: Value) -> bool:
     return value.shape is not None and len(value.shape) <= 3 and set(value.shape[:-1]) <= {1}
 
 
-def _flatten(model: Model, grid: Grid) -> None:
+def _flatten(model: Model, grid: TokenGrid) -> None:
     nodes = from_first_product([n for n in model.graph.nodes if is_per_token(n, grid)])
     if not nodes:
         return
     b = Builder(model)
-    shape = b.Shape(next(v for v in next(iter(nodes)).operands if grid_of(v) == grid))
-    batch, length = b.Gather(shape, 0), b.Gather(shape, 1)
-    starts = b.Mul(b.Unsqueeze(b.Range(0, batch, 1), axes=[1]), length)
-    places = b.Add(starts, b.Range(0, length, 1))
+    shape = b.Shape(next(iter(nodes)).operands[0])
+    places = row_numbers(b, b.Gather(shape, 0), b.Gather(shape, 1))
 
     def unpack(rows: Value) -> Value:
-        whole = (*grid, (rows.shape or ())[-1])
-        if fixed := reshaped(b, rows, whole):
+        width = known_shape(rows)[-1]
+        if fixed := reshaped(b, rows, (*grid, width)):
             return fixed
-        if b.opset < 14:  # A Reshape would take a length of 0 to mean "as it was".
-            return b.Gather(rows, places)
-        return b.Reshape(rows, b.Concat(b.Gather(shape, [0, 1]), [whole[2]], axis=0), allowzero=1)
+        if b.opset < 14 or not isinstance(width, int):
+            return b.Gather(rows, places)  # A Reshape would take a length of 0 to mean "as it was".
+        return b.Reshape(rows, b.Concat(b.Gather(shape, [0, 1]), [width], axis=0), allowzero=1)
 
-    regrouped(nodes, grid, lambda value: b.Flatten(value, axis=2), unpack)
+    run_on_rows(nodes, grid, lambda value: b.Flatten(value, axis=2), unpack)
     remove_if_unused([places])
