@@ -19,14 +19,16 @@ def excerpt(
     """A new model that holds copies of `nodes`, at their opsets, with the functions that they call.
 
     Args:
-        nodes: At least one node, each after those that it reads.
+        nodes: Each comes after those that it reads.
         outputs: The values that become the outputs "out0", "out1" and so on. By default, the
             results of the last node.
         inputs: The values that become the inputs "in0", "in1" and so on, with their inferred types.
             All else that the nodes read must be constant. By default, just what is not, in the
             order in which it is first read.
     """
-    source, results = nodes[0].graph, {value for node in nodes for value in node.results}
+    outputs = nodes[-1].results if outputs is None else outputs
+    source = (nodes[0] if nodes else outputs[0]).graph
+    results = {value for node in nodes for value in node.results}
     read = dict.fromkeys(v for node in nodes for v in node.dependencies if v not in results)
     if inputs is None:
         inputs = [value for value in read if value.constant is None]
@@ -39,7 +41,6 @@ def excerpt(
     model.functions = {function.key: _copied(function, model) for function in functions}
     b = Builder(model)
     copies = {value: model.graph.add_input(f"in{i}", value.type) for i, value in enumerate(inputs)}
-    outputs = nodes[-1].results if outputs is None else outputs
     for value in (*read, *outputs):
         if value not in copies and value not in results:
             copies[value] = b.constant(value.constant)

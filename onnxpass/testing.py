@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxpass.errors import OnnxpassWarning
+from onnxpass.errors import OnnxpassWarning, VerificationError
 from onnxpass.ir.graph import Graph, Value
 from onnxpass.ir.order import postorder
 from onnxpass.ir.tensors import Tensor
 from onnxpass.model import Model, load, oldest_ir_version
+from onnxpass.ops.table import entry_of
 from onnxpass.pipeline.context import Context
 from onnxpass.pipeline.manager import run
 from onnxpass.pipeline.passes import Pass
@@ -23,7 +24,7 @@ from onnxpass.pipeline.result import Result
 from onnxpass.rewrite.rules import Rule
 from onnxpass.runtime.feeds import Feeds
 
-__all__ = ["assert_rewrites", "assert_unchanged", "parse_model"]
+__all__ = ["Subject", "assert_rewrites", "assert_unchanged", "parse_model"]
 
 Subject = str | Pass | Rule | Sequence[Rule]
 
@@ -37,6 +38,10 @@ def parse_model(text: str, *, opset: int = 18, weights: Mapping[str, Any] | None
     proto = onnx.parser.parse_model(code)
     for name, array in (weights or {}).items():
         proto.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    imported = {entry.domain for entry in proto.opset_import}
+    for domain in dict.fromkeys(node.domain for node in load(proto).walk()):
+        if domain not in imported:
+            proto.opset_import.add(domain=domain, version=1)
     return load(proto)
 
 
@@ -48,14 +53,32 @@ def assert_rewrites(
     opset: int = 18,
     weights: Mapping[str, Any] | None = None,
     feeds: Feeds | Iterable[Feeds] = (),
+    custom_ops: Iterable[str] = (),
 ) -> Model:
     """Check that a rule, pass or pipeline changes a model and keeps its contract when run.
 
-    `after` is the expected graph, whatever its inner names and order, or just its op types in
-    any order. Returns the changed model.
+    Args:
+        subject: What is tested.
+        before: The model, or its ONNX text.
+        after: The expected graph, whatever its inner names and order, or just its op types in any
+            order, with or without their domains.
+        opset: The opset of text that has no header.
+        weights: Initializers to add to the text.
+        feeds: Inputs to verify on. By default they are generated.
+        custom_ops: Libraries of custom ops. A result that holds a custom op which none of them has
+            is checked by its graph and types only.
+
+    Returns:
+        The changed model.
+
+    Raises:
+        AssertionError: Nothing changed, or the result is another graph.
+        VerificationError: The result is wrong, or could not be verified.
     """
     model = parse_model(before, opset=opset, weights=weights) if isinstance(before, str) else before
-    if not _run(subject, model, feeds=feeds, require_verified=True).changed:
+    ops_before = set(model.op_counts())
+    result = _run(subject, model, feeds=feeds, custom_ops=custom_ops)
+    if not result.changed:
         rules = _rules(subject)
         misses = [
             r.explain(n)
@@ -64,14 +87,19 @@ def assert_rewrites(
             if n.op_type in (r.root_ops or [n.op_type])
         ]
         raise AssertionError("\n".join(["nothing changed", *misses]))
+    assert result.verdict is not None
+    if result.verdict.status != "verified" and not _adds_custom_op(model, ops_before):
+        raise VerificationError(str(result.verdict))
     with warnings.catch_warnings(action="ignore", category=OnnxpassWarning):
         lowered = load(model.to_proto())
     if isinstance(after, str):
         expected = parse_model(after, opset=model.opset, weights=weights)
         lines = [_canonical(side.graph, {}) for side in (expected, lowered)]
     elif after is not None:
-        ops = [node.op_type for node in lowered.walk() if not node.is_op("Constant")]
-        lines = [sorted(after), sorted(ops)]
+        nodes = [node for node in lowered.walk() if not node.is_op("Constant")]
+        own = [node for node in nodes if node.graph.root is lowered.graph]
+        found = [node.op_type for node in (own if len(own) == len(after) else nodes)]
+        lines = [sorted(name.rpartition(".")[2] for name in after), sorted(found)]
     else:
         return model
     if lines[0] != lines[1]:
@@ -113,11 +141,17 @@ def _rules(subject: Subject) -> Sequence[Rule]:
 
 def _run(subject: Subject, model: Model, **options: Any) -> Result:
     pipeline = subject if isinstance(subject, str | Pass) else _Apply(tuple(_rules(subject)))
-    result = run(model, pipeline, **options)
+    with warnings.catch_warnings(action="ignore", category=OnnxpassWarning):
+        result = run(model, pipeline, **options)
     # A pass that recovers would otherwise hide a wrong rule.
-    if left_out := [message for message in result.warnings if "was left out" in message]:
-        raise AssertionError(left_out[0])
+    if result.left_out:
+        raise AssertionError(next(iter(result.left_out.values())))
     return result
+
+
+def _adds_custom_op(model: Model, known: set[str]) -> bool:
+    custom = (n for n in model.walk() if not (n.signature or entry_of(n) or model.callee(n)))
+    return any(f"{node.domain}.{node.op_type}" not in known for node in custom)
 
 
 def _canonical(graph: Graph, names: dict[Value, str]) -> list[str]:
@@ -151,8 +185,9 @@ def _canonical(graph: Graph, names: dict[Value, str]) -> list[str]:
                 lines += (f"  {key}: {line}" for line in _canonical(value, names))
             elif defaults.get(key) != value:
                 settings.append(f"{key}={_spell(value)}")
+        name_of_op = f"{node.domain}.{node.op_type}".lstrip(".")
         arguments = ", ".join([*map(name, node.inputs), *settings])
-        lines.append(f"{', '.join(map(name, node.outputs))} = {node.op_type}({arguments})")
+        lines.append(f"{', '.join(map(name, node.outputs))} = {name_of_op}({arguments})")
     labels = (f"{o.name}=" * (graph.parent is None) + name(o.value) for o in graph.outputs)
     return [*lines, f"outputs {', '.join(labels)}"]
 

@@ -180,6 +180,14 @@ def _reduce(site: Site) -> Facts:
     return Facts.of(x.dtype, [1 if axis in axes else x.shape[axis] for axis in kept])
 
 
+@infers_if_valid("TopK")
+def _top_k(site: Site) -> list[Facts]:
+    shape = list(site.inputs[0].shape)
+    [k] = [site.attributes["k"]] if "k" in site.attributes else site.dims("K")
+    shape[axis_of(site.attribute("axis"), len(shape))] = k
+    return [Facts.of(site.inputs[0].dtype, shape), Facts.of(DType.INT64, shape)]
+
+
 @infers_if_valid("NonZero")
 def _nonzero(site: Site) -> Facts:
     # For a scalar, onnx gives no rows and onnxruntime gives one.

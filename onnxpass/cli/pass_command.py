@@ -6,8 +6,6 @@ import argparse
 import functools
 import inspect
 import os
-import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,7 @@ import onnx
 from onnxpass.cli.parser import Parser
 from onnxpass.cli.transform import add_transform_flags, transform
 from onnxpass.cli.words import Reader
-from onnxpass.errors import OnnxpassWarning, UsageError
+from onnxpass.errors import UsageError
 from onnxpass.io.read import read_proto
 from onnxpass.pipeline.options import (
     Option,

@@ -110,7 +110,9 @@ def start_run(args: argparse.Namespace) -> None:
         files.input_file(library, "a library of custom ops")
 
 
-def run_with_flags(args: argparse.Namespace, model: Model, pipeline: Pipeline, hooks: Sequence[Hooks]) -> Result:
+def run_with_flags(
+    args: argparse.Namespace, model: Model, pipeline: Pipeline, hooks: Sequence[Hooks]
+) -> Result:
     """Run a pipeline as the flags of `add_run_flags` say."""
     return run(
         model,

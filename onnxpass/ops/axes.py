@@ -226,7 +226,7 @@ def entries(node: Node, name: str) -> tuple[Dim, ...] | None:
         if setting.elements is None:
             raise NoRule
         return setting.elements
-    return (setting,) if isinstance(setting, int) else setting
+    return setting if setting is None or isinstance(setting, tuple) else (setting,)
 
 
 def chosen_axes(node: Node, name: str, rank: int) -> list[int] | None:

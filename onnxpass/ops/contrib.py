@@ -43,9 +43,9 @@ def _integer_product(node: Node) -> AxisRule:
     return product(node, 1, {2: "m", 3: "n", 4: "m", 5: "n", 6: "n"})
 
 
-declare("Gelu", "QuickGelu", traits=Trait.UNARY)
-declare("FastGelu", traits=Trait.UNARY, axes="...c,c->...c", lacks=_with_bias)
-declare("BiasGelu", axes="...c,c->...c")
+declare("Gelu", "QuickGelu", traits=Trait.UNARY | Trait.MASKING)
+declare("FastGelu", traits=Trait.UNARY | Trait.MASKING, axes="...c,c->...c", lacks=_with_bias)
+declare("BiasGelu", traits=Trait.MASKING, axes="...c,c->...c")
 declare("SkipLayerNormalization", axes="bsc,bsc,c,c,c->bsc,bs_,bs_,bsc", mixed="c")
 declare("MultiHeadAttention", axes=_multi_head_attention)
 declare("RotaryEmbedding", axes=_rotary_embedding)

@@ -60,11 +60,14 @@ def _dynamic_quantization(node: Node) -> AxisRule:
 
 
 declare(
-    *("Abs", "Asinh", "Atan", "BitwiseNot", "Celu", "Clip", "Cos", "Cosh", "Elu", "Erf", "Exp"),
-    *("Gelu", "HardSigmoid", "HardSwish", "IsInf", "IsNaN", "LeakyRelu", "Mish", "Neg", "Not"),
-    *("RegexFullMatch", "Relu", "Selu", "Sigmoid", "Sin", "Sinh", "Softplus", "Softsign"),
-    *("Swish", "Tan", "Tanh"),
+    *("Abs", "Asinh", "Atan", "BitwiseNot", "Cos", "Cosh", "IsInf", "IsNaN", "LeakyRelu", "Neg"),
+    *("Not", "RegexFullMatch", "Sin", "Sinh", "Softsign", "Tan"),
     traits=Trait.UNARY,
+)
+declare(
+    *("Celu", "Clip", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "Mish", "Relu"),
+    *("Selu", "Sigmoid", "Softplus", "Swish", "Tanh"),
+    traits=Trait.UNARY | Trait.MASKING,
 )
 declare("Identity", traits=Trait.UNARY | Trait.MOVING)
 declare("Ceil", "Floor", "Round", "Shrink", "ThresholdedRelu", traits=Trait.UNARY | Trait.STEP)
@@ -77,11 +80,12 @@ declare("Cast", traits=Trait.UNARY | Trait.STEP, lacks=_cast_lacks)
 declare("CastLike", traits=Trait.STEP, axes="...->...", lacks=_cast_lacks)
 
 for _traits, _op_types in {
-    NO_TRAITS: ("BitShift", "StringConcat", "Sub", "Where"),
+    NO_TRAITS: ("BitShift", "StringConcat", "Sub"),
     Trait.COMMUTATIVE: (
-        *("Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Max", "Mean", "Min", "Mul"),
-        *("Or", "Sum", "Xor"),
+        *("Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Mean", "Or", "Sum", "Xor"),
     ),
+    Trait.MASKING: ("Where",),
+    Trait.MASKING | Trait.COMMUTATIVE: ("Max", "Min", "Mul"),
     Trait.SINGULAR: ("Div", "Pow"),
     Trait.STEP: ("Mod",),
     Trait.COMPARING | Trait.STEP: ("Greater", "GreaterOrEqual", "Less", "LessOrEqual"),

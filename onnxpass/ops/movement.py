@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable
 
 from onnxpass import dims
-from onnxpass.ir.graph import Node, Value
+from onnxpass.dims import Dim
+from onnxpass.ir.graph import Node
 from onnxpass.ops.axes import (
     AxisRule,
     NoRule,
@@ -85,27 +86,37 @@ def _split(node: Node) -> AxisRule:
     return _in_place(node, [chosen_axis(node, len(shape_of(node.input(0))), 0)])
 
 
+def _known(node: Node, name: str) -> tuple[Dim, ...] | None:
+    """The integers in a setting, unless it is absent or they are not known."""
+    try:
+        return entries(node, name)
+    except NoRule:
+        return None
+
+
 def _slice(node: Node) -> AxisRule:
-    rank, starts, ends = len(shape_of(node.input(0))), node.get("starts"), node.get("ends")
+    rank, starts, ends = len(shape_of(node.input(0))), _known(node, "starts"), _known(node, "ends")
     axes: Collection[int] | None = chosen_axes(node, "axes", rank)
     if axes is None:
-        count = shape_of(starts)[0] if isinstance(starts, Value) else len(starts)
-        axes = range(count if isinstance(count, int) else rank)
-    steps = node.get("steps", (1,) * len(axes))
-    if all(isinstance(setting, tuple) for setting in (starts, ends, steps)):
+        axes = range(rank if starts is None else len(starts))
+    steps = _known(node, "steps") if node.input(4) else (1,) * len(axes)
+    if starts and ends and steps:
         ranges = zip(axes, starts, ends, steps, strict=False)
-        axes = [a for a, start, end, step in ranges if start or end < dims.MAX_SIZE or step != 1]
+        axes = [
+            axis
+            for axis, start, end, step in ranges
+            if (start, step) != (0, 1) or not dims.known_le(dims.MAX_SIZE, end)
+        ]
     return _in_place(node, axes)
 
 
 def _pad(node: Node) -> AxisRule:
     rank = len(shape_of(node.input(0)))
-    axes, pads = chosen_axes(node, "axes", rank) or range(rank), node.get("pads")
-    pads = pads.elements if isinstance(pads, Value) else pads
-    if pads is None:
+    axes, pads = chosen_axes(node, "axes", rank) or range(rank), _known(node, "pads")
+    if pads is None or len(pads) != 2 * len(axes):
         return _in_place(node, axes)
     sides = zip(axes, pads, pads[len(axes) :], strict=False)
-    return _in_place(node, [axis for axis, before, after in sides if before != 0 or after != 0])
+    return _in_place(node, [axis for axis, before, after in sides if (before, after) != (0, 0)])
 
 
 def _resize(node: Node) -> AxisRule:
@@ -113,7 +124,7 @@ def _resize(node: Node) -> AxisRule:
     axes = chosen_axes(node, "axes", len(shape)) or labels
     scales, sizes = node.get("scales"), node.get("sizes")
     if sizes:
-        targets = sizes.elements if isinstance(sizes, Value) else sizes
+        targets = _known(node, "sizes")
         kept = [a for a, size in zip(axes, targets or (), strict=False) if size == shape[a]]
     else:
         factors = scales if isinstance(scales, tuple) else ()

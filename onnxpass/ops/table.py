@@ -37,13 +37,15 @@ class Trait(enum.Flag):
     """A float that moves by a rounding step may make the result jump, as in Floor or Less."""
     SINGULAR = enum.auto()
     """It is infinitely steep somewhere, usually at zero, as Sqrt, Log and Reciprocal are."""
+    MASKING = enum.auto()
+    """The result may not follow a change of a float operand: a Relu below 0, a product with 0."""
     DATA_DEPENDENT = enum.auto()
     """The size of a result depends on the data, as in NonZero."""
 
 
 NO_TRAITS = Trait(0)
 # These may hold for a node whose attributes are not known, where the others may not.
-_WARNINGS = Trait.RANDOM | Trait.STEP | Trait.SINGULAR | Trait.DATA_DEPENDENT
+_WARNINGS = Trait.RANDOM | Trait.STEP | Trait.SINGULAR | Trait.MASKING | Trait.DATA_DEPENDENT
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,18 @@ from collections.abc import Callable
 from onnxpass.ir.journal import Journal, Mark
 
 
+def marks_since(journal: Journal, start: int) -> list[Mark]:
+    """The marks after `start`. Of those at one position, that of the innermost rule or pass."""
+    first_at: dict[int, Mark] = {}
+    for mark in journal.marks:
+        if start < mark.position <= journal.position:
+            first_at.setdefault(mark.position, mark)
+    return list(first_at.values())
+
+
 def first_wrong_mark(journal: Journal, start: int, is_wrong: Callable[[], bool]) -> Mark | None:
     """The mark after `start` at which the model, right at `start` and wrong now, turns wrong."""
-    # Where several marks share a position, the first is the innermost rule or pass.
-    marks = list({m.position: m for m in reversed(journal.marks) if m.position > start}.values())[
-        ::-1
-    ]
+    marks = marks_since(journal, start)
 
     def first_of(candidates: list[Mark]) -> Mark:
         def wrong_at(mark: Mark) -> bool:

@@ -18,13 +18,18 @@ from onnxpass.pipeline.registry import registry
 from onnxpass.pipeline.result import AllHooks, Hooks, Step
 from onnxpass.pipeline.stages import Mismatch, Stages
 from onnxpass.pipeline.text import parse_pipeline
-from onnxpass.rewrite.driver import Driver, Objection, RuleError
+from onnxpass.rewrite.driver import Driver, RuleError
+from onnxpass.rewrite.policy import Objection, Policy
 from onnxpass.rewrite.rules import RULE_NAMES, Rule
 from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.feeds import Feeds, misfit
+from onnxpass.runtime.judging import RESPONSE
 from onnxpass.runtime.runner import Runtime, declared_inputs
 
 Pipeline: TypeAlias = str | Pass | Iterable[str | Pass]
+
+ROUNDING = "<rounding>"
+"""Among the names of what is left out, this stands for every rewrite that changes the rounding."""
 
 
 class Context:
@@ -146,7 +151,8 @@ class Context:
             yield
         finally:
             self._skipped = outer
-        known = {*registry(), *RULE_NAMES}  # Some rules are made only as their pass runs.
+        # Some rules are made only as their pass runs.
+        known = {*registry(), *RULE_NAMES} if names else set()
         for name in sorted(set(names) - known):
             raise UsageError(f"there is no pass or rule {name!r}.{did_you_mean(name, known)}")
 
@@ -196,13 +202,16 @@ class Context:
             self._close_stage()
 
     def leave_out(self, mismatch: Mismatch) -> bool:
-        """Put the culprits on the list of what to leave out, if their passes recover."""
-        is_new = False
-        for mark in mismatch.culprits:
-            if not self._recovering.isdisjoint(mark.passes if mark.rule else mark.passes[:-1]):
-                name = mark.rule or mark.passes[-1]
-                is_new |= name not in self._left_out
-                self._left_out[name] = mismatch.consequence
+        """Put the culprit on the list of what to leave out, if its pass recovers."""
+        mark = mismatch.culprit
+        if mark is None and RESPONSE in mismatch.verdict.metrics and self._recovering:
+            name, remedy = ROUNDING, "Only the rewrites that keep the bits were made."
+        elif mark and self._recovering.intersection(mark.passes if mark.rule else mark.passes[:-1]):
+            name, remedy = mark.rule or mark.passes[-1], "It was left out."
+        else:
+            return False
+        is_new = name not in self._left_out
+        self._left_out[name] = f"{mismatch} {remedy}"
         return is_new
 
     @property
@@ -213,11 +222,14 @@ class Context:
         return name not in self._skipped and not (name in self._left_out and self._recovers)
 
     def _drive(self, rules: Sequence[Rule], once: bool, at: Node | None) -> None:
-        may_approximate = self.max_error is not None or self._stages is None
+        policy = Policy(
+            objections=() if at else self._objections,
+            may_approximate=self.max_error is not None or self._stages is None,
+            keeps_bits=not self._is_wanted(ROUNDING),
+        )
         while True:
             wanted = [rule for rule in rules if self._is_wanted(rule.name)]
-            objections = () if at else self._objections
-            driver = Driver(self._model, wanted, self._hooks, objections, may_approximate)
+            driver = Driver(self._model, wanted, self._hooks, policy)
             try:
                 return driver.run_at(at) if at else driver.run(once=once)
             except RuleError as error:

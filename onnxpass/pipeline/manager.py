@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from onnxpass.errors import OnnxpassWarning, UsageError, VerificationError
 from onnxpass.io import files
 from onnxpass.model import Model, declare_files, gc_paused
-from onnxpass.pipeline.context import Context, passes_of, undone_on_error
+from onnxpass.pipeline.context import ROUNDING, Context, passes_of, undone_on_error
 from onnxpass.pipeline.context import Pipeline as Pipeline
 from onnxpass.pipeline.result import Hooks, Result, Summary
 from onnxpass.pipeline.stages import Mismatch, Stages
@@ -74,7 +74,9 @@ def run(
         declare_files(model)
         start, before = model.checkpoint(), Summary.of(model)
         while True:
-            stages = Stages(model, given, runtime, tolerance) if verify else None
+            stages = Stages(model, given, runtime, tolerance, max_error) if verify else None
+            if stages and ROUNDING in left_out:
+                stages.blames_rounding = False
             context = Context(
                 model, given, runtime, tolerance, stages, watchers, left_out, max_error
             )
@@ -94,4 +96,6 @@ def run(
         for message in messages:
             warnings.warn(message, OnnxpassWarning, stacklevel=2)
         steps, notes = tuple(context.steps), tuple(context.notes)
-        return Result(before, Summary.of(model), steps, verdict, notes, messages, context.records)
+        return Result(
+            before, Summary.of(model), steps, verdict, notes, messages, context.records, left_out
+        )

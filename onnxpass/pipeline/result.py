@@ -66,6 +66,8 @@ class Result:
     warnings: tuple[str, ...]
     records: Mapping[str, Any] = field(default_factory=dict)
     """Plain data that passes left, such as the plans that `quantize` tried."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The rules and passes that proved wrong and were left out, each with the reason."""
 
     @property
     def changed(self) -> bool:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from onnxpass.errors import OnnxpassError, PassError
 from onnxpass.ir.graph import Node, Value, remove_if_unused
 from onnxpass.ir.module import Module
 from onnxpass.ir.types import types_conflict
 from onnxpass.rewrite.matcher import Matcher
+from onnxpass.rewrite.policy import Policy
 from onnxpass.rewrite.rules import Rule
 
 # Rules that need more applications than this are taken to undo each other.
@@ -20,10 +21,6 @@ _REWRITES_PER_NODE = 20
 _SPARE_REWRITES = 1000
 _PROGRESS_STEP = 500
 _FEW_USERS = 4
-
-
-Objection: TypeAlias = Callable[[Node], str | None]
-"""Says why a node is not wanted, if it is not."""
 
 
 class RuleError(PassError):
@@ -59,10 +56,9 @@ class Driver:
         module: Module,
         rules: Sequence[Rule],
         observer: Observer,
-        objections: Sequence[Objection] = (),
-        may_approximate: bool = False,
+        policy: Policy,
     ) -> None:
-        self._objections, self._may_approximate = objections, may_approximate
+        self._policy = policy
         self._module, self._rules, self._observer = module, rules, observer
         self._by_op: dict[str, list[Rule]] = {}
         self._matcher = Matcher()
@@ -116,10 +112,10 @@ class Driver:
                 made = dict.fromkeys(journal.subjects_since(position))
                 built = tuple(item for item in made if isinstance(item, Node))
                 rewrite = Rewrite(rule.name, tuple(dict.fromkeys(found[0].nodes)), built, found[1])
-                if self._objections and self._is_refused(rewrite):
+                if self._policy.refuses(rewrite.matched, built):
                     journal.rollback(position)
                     continue
-                if rule.approximates and not self._may_approximate:
+                if rule.approximates and not self._policy.may_approximate:
                     raise PassError("it approximates, so it needs an error budget (--max-error)")
                 where = repr(node)
                 neighbours = self._commit(rewrite, made, first_new)
@@ -131,15 +127,6 @@ class Driver:
             self._count(rule)
             return neighbours
         return []
-
-    def _is_refused(self, rewrite: Rewrite) -> bool:
-        """Whether the rewrite brings in an objection that did not apply to what it replaces."""
-
-        def objected(nodes: Iterable[Node]) -> set[str]:
-            return {n.op_type for n in nodes if n.alive and any(f(n) for f in self._objections)}
-
-        new = objected(node for node in rewrite.built if not node.is_return)
-        return bool(new and new - objected(rewrite.matched))
 
     def _commit(self, rewrite: Rewrite, made: Iterable[object], first_new: int) -> list[Node]:
         for old, new in rewrite.replacements.items():

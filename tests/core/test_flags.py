@@ -109,7 +109,10 @@ def test_a_mistyped_size_does_not_become_a_dynamic_dim(text):
 )
 def test_an_expression_is_not_cut(expression):
     assert Reader().mapping([f"p={expression}"], str, str) == {"p": expression}
-    assert Reader("p".__eq__).mapping([f"p={expression}, q=y"], str, str) == {"p": expression, "q": "y"}
+    assert Reader("p".__eq__).mapping([f"p={expression}, q=y"], str, str) == {
+        "p": expression,
+        "q": "y",
+    }
 
 
 def test_values_take_the_type_of_their_option():

@@ -98,7 +98,7 @@ def test_a_result_has_each_pass_with_its_changes():
     assert (first.name, first.changed, first.rules) == ("good", True, {"identity": 1})
     assert (first.nodes_before, first.nodes_after, second.changed) == (10, 9, False)
     assert first.seconds > 0
-    assert (result.verdict.status, result.verdict.runs) == ("verified", 2)
+    assert (result.verdict.status, result.verdict.runs) == ("verified", 4)
 
 
 def test_blame_names_the_application_of_the_wrong_rule_and_nothing_is_kept():
@@ -205,18 +205,27 @@ def test_an_edit_is_held_to_its_contract():
 
 
 def test_the_users_feeds_are_carried_past_an_edit():
-    positive = {"x": np.ones((2, 8), np.float32)}
-    result = onnxpass.run(parse_model(CHAIN), [Widen(), Mixed()], feeds=positive)
-    assert (result.verdict.status, result.verdict.runs) == ("verified", 2)
+    seen = []
+
+    @dataclass(frozen=True)
+    class Look(Pass):
+        def run(self, model, context):
+            seen.extend(context.feeds)
+
+    x = np.arange(16, dtype=np.float32).reshape(2, 8)
+    onnxpass.run(parse_model(CHAIN), [Widen(), Look()], feeds={"x": x})
+    assert [list(feeds) for feeds in seen] == [["x"], ["wide"]]
+    np.testing.assert_array_equal(seen[1]["wide"], x.astype(np.float64), strict=True)
 
 
-def test_a_custom_op_leaves_the_result_unverified():
+def test_a_custom_op_leaves_the_result_unverified_if_no_part_can_be_compared():
     text = """<ir_version: 8, opset_import: ["" : 17, "vendor" : 1]>
-    g (float[1] x) => (float[1] y) { a = Identity(x)  y = vendor.Magic(a) }"""
+    g (float[1] x) => (float[1] y) { y = vendor.Magic<level = 1>(x) }"""
+    change = Calling(lambda model: model.value("y").producer.set_attribute("level", 2))
     with pytest.warns(OnnxpassWarning, match="unverified.*--custom-ops"):
-        assert onnxpass.run(parse_model(text), Good()).verdict.status == "unverified"
+        assert onnxpass.run(parse_model(text), change).verdict.status == "unverified"
     with pytest.raises(VerificationError, match="unverified"):
-        onnxpass.run(parse_model(text), Good(), require_verified=True)
+        onnxpass.run(parse_model(text), change, require_verified=True)
 
 
 NOISY = "g (float[64] x) => (float[64] y) { a = Identity(x)  y = RandomNormalLike(a) }"
@@ -224,7 +233,7 @@ NOISY = "g (float[64] x) => (float[64] y) { a = Identity(x)  y = RandomNormalLik
 
 def test_a_random_output_is_checked_for_shape_and_type_only():
     verdict = onnxpass.run(parse_model(NOISY), Good()).verdict
-    assert (verdict.status, verdict.notes) == ("verified", ("'y' is random: shape and type only",))
+    assert (verdict.status, verdict.notes[0]) == ("verified", "'y' is random: shape and type only")
 
 
 def test_removing_randomness_fails():

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from onnxpass.errors import RunError, UsageError
-from onnxpass.inspection.difference.alignment import pair_ports
+from onnxpass.inspection.difference.alignment import pair_names
 from onnxpass.ir import order
 from onnxpass.ir.graph import Value
 from onnxpass.model import Model
-from onnxpass.runtime.compare import Comparison, Tolerance
+from onnxpass.runtime.compare import Tolerance
+from onnxpass.runtime.contracts import Contract, Trial, Verdict
 from onnxpass.runtime.feeds import Feeds, misfit
-from onnxpass.runtime.runner import Runner, Runtime
+from onnxpass.runtime.runner import Outputs, Runner, Runtime
+from onnxpass.runtime.verify import Verification
 
 _ROUNDING = 2e-5
 
@@ -39,57 +41,69 @@ def compare_values(
     tolerance: Tolerance,
 ) -> ValueComparison:
     """Run both, one at a time. Inner tensors are looked at only if an output differs."""
-    a, b = Runner(old, runtime), Runner(new, runtime)
+    a, b = Runner(old, runtime.reference), Runner(new, runtime)
     inputs, outputs = (
-        pair_ports([port.name for port in x], [port.name for port in y])
+        pair_names([info.name for info in x], [info.name for info in y])
         for x, y in ((a.inputs, b.inputs), (a.outputs, b.outputs))
     )
     for problem in filter(None, (misfit(feeds, a.inputs) for feeds in given)):
         raise UsageError(f"the feeds do not fit the first model: {problem}")
     if not outputs:
         return ValueComparison("not compared", "the models have no output in common")
-    error = 0.0
+    contract = _UnderOtherNames(inputs, outputs)
     try:
-        for feeds, others in _shared_feeds(a, b, inputs, given):
-            expected, again = a.run(feeds), a.run(feeds) if a.may_be_random else None
-            a.close()
-            actual = b.run(others)
-            b.close()
-            steady = [
-                n
-                for n in outputs
-                if not (again and tolerance.compare(expected[n], again[n]).problem)
-            ]
-            found = {
-                name: tolerance.compare(expected[name], actual[outputs[name]]) for name in steady
-            }
-            if not found:
-                return ValueComparison("not compared", "every output is random")
-            error = max([error, *(comparison.error for comparison in found.values())])
-            if wrong := {name: item for name, item in found.items() if item.problem}:
-                tensors = _tensors(old, a, feeds), _tensors(new, b, others)
-                return _explained(old, wrong, *tensors, pairs)
-    except RunError as problem:
-        return ValueComparison("not compared", str(problem))
-    return ValueComparison("same", f"largest error {error:.1e}", error)
+        trial = Trial(a, b, given or _shared_feeds(a, b, inputs))
+        b.load()
+    except RunError as error:
+        return ValueComparison("not compared", str(error))
+    verification = Verification(contract, trial, tolerance)
+    verdict = verification.judge(b)
+    if verification.failure is not None:
+        case, name = verification.failure
+        old_name = _inverted(outputs)[name]
+        before = _tensors(old, a, _renamed(case.feeds, _inverted(inputs)))
+        after = _tensors(new, b, case.feeds)
+        return _explained(old, old_name, verdict, before, after, pairs)
+    if verdict.status != "verified":
+        return ValueComparison("not compared", verdict.reason)
+    if not any(observation.outputs for observation in verification.observations):
+        cause = "random" if a.may_be_random else "empty or NaN"
+        return ValueComparison("not compared", f"every output is {cause}")
+    return ValueComparison("same", f"largest error {verdict.error:.1e}", verdict.error)
 
 
-def _shared_feeds(
-    a: Runner, b: Runner, names: Mapping[str, str], given: Sequence[Feeds]
-) -> list[tuple[Feeds, Feeds]]:
-    """Feeds for both: one may be fixed where the other is dynamic."""
-    problem = None
-    for source, target, mapping in (a, b, names), (b, a, {new: old for old, new in names.items()}):
-        found = source.usable_feeds(given)
-        source.close()
-        moved = [
-            {mapping[name]: data for name, data in f.items() if name in mapping} for f in found
-        ]
-        if not (problem := misfit(moved[0], target.inputs)):
-            return list(zip(*((found, moved) if source is a else (moved, found)), strict=True))
-        if given:
-            break
-    raise RunError(f"no feeds fit both models: {problem}")
+@dataclass(frozen=True)
+class _UnderOtherNames(Contract):
+    """The same values, at inputs and outputs that may have other names."""
+
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+
+    def new_feeds(self, trial: Trial, feeds: Feeds) -> Feeds:
+        return _renamed(feeds, self.inputs)
+
+    def expected(self, trial: Trial, feeds: Feeds) -> Outputs:
+        return _renamed(trial.before.run(feeds), self.outputs)
+
+
+def _renamed(arrays: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    return {names[name]: array for name, array in arrays.items() if name in names}
+
+
+def _inverted(names: Mapping[str, str]) -> dict[str, str]:
+    return {new: old for old, new in names.items()}
+
+
+def _shared_feeds(a: Runner, b: Runner, names: Mapping[str, str]) -> list[Feeds]:
+    """Generated feeds for `a` that suit `b` too: one may be fixed where the other is dynamic."""
+    found = a.usable_feeds()
+    if not misfit(_renamed(found[0], names), b.inputs):
+        return found
+    a.close()
+    found = [_renamed(feeds, _inverted(names)) for feeds in b.usable_feeds()]
+    if problem := misfit(found[0], a.inputs):
+        raise RunError(f"no feeds fit both models: {problem}")
+    return found
 
 
 def _tensors(model: Model, runner: Runner, feeds: Feeds) -> dict[Value, Any]:
@@ -103,14 +117,14 @@ def _tensors(model: Model, runner: Runner, feeds: Feeds) -> dict[Value, Any]:
 
 def _explained(
     old: Model,
-    wrong: Mapping[str, Comparison],
+    name: str,
+    verdict: Verdict,
     before: Mapping[Value, Any],
     after: Mapping[Value, Any],
     pairs: Mapping[Value, Value],
 ) -> ValueComparison:
-    name, worst = max(wrong.items(), key=lambda item: item[1].error)
     # A difference may start smaller than it ends.
-    strict = Tolerance(rtol=max(min(worst.error / 100, 1e-3), _ROUNDING))
+    strict = Tolerance(rtol=max(min(verdict.error / 100, 1e-3), _ROUNDING))
     differing: set[Value] = set()
 
     def suspects(value: Value) -> Iterable[Value]:
@@ -125,11 +139,11 @@ def _explained(
             differing.update([value] * (twin is not None))
         return order.dependencies(value.producer) if value.producer else ()
 
-    ends = [output.value for output in old.graph.outputs if output.name in wrong]
+    ends = [output.value for output in old.graph.outputs if output.name == name]
     deque(order.postorder(ends, suspects), maxlen=0)
     first = next((value for value in before if value in differing), None)
-    detail = f"in the output {name!r}, {worst.problem}"
+    detail = verdict.reason
     if first is None:
-        return ValueComparison("different", detail, worst.error, name)
+        return ValueComparison("different", detail, verdict.error, name)
     detail += f"; they part for good at {first.name!r}, the result of {first.producer}"
-    return ValueComparison("different", detail, worst.error, first.name)
+    return ValueComparison("different", detail, verdict.error, first.name)
