@@ -73,6 +73,18 @@ class ByFrozenModel(Contract):
             words += f". It tells nothing of {'; '.join(only_run)}, where the result was only run"
         return words
 
+    @property
+    def advice(self) -> str:
+        if self.original is None or all(
+            padding.length.name in self.leaky for padding in self.paddings
+        ):
+            return ""
+        return (
+            "A guess about a length is confirmed only by a model that ignores the padding. If it "
+            "takes another filler, give that with fill. If you trust the guesses, turn "
+            "verification off (--no-verify), and they are listed."
+        )
+
     def cases(self, trial: Trial) -> Iterator[Case]:
         given = (self._at_frozen_batch(feeds) for feeds in trial.given)
         bases = frozen_feeds(trial.before, itertools.islice(given, 8), self.paddings)[:_MAX_FEEDS]

@@ -107,6 +107,11 @@ class Layout:
         return Layout(self.factors[: kinds.index(True)]).frozen if True in kinds else 1
 
     @property
+    def batch(self) -> Layout:
+        """The batch of this axis, without its other factors."""
+        return Layout.of(*(factor for factor in self.factors if factor.is_batch))
+
+    @property
     def one_row(self) -> Layout:
         """This axis without its batch."""
         return Layout.of(*(factor for factor in self.factors if not factor.is_batch))
@@ -185,7 +190,22 @@ def regrouped(old: Layouts, new: Shape, kept: Mapping[int, int]) -> tuple[Layout
             placed[earliest].append(item)
         else:
             cuts.append(item.spanned_axes(new, strides))
-    return tuple(map(_filled, placed, new, strides)), cuts
+    layouts = tuple(map(_filled, placed, new, strides))
+    first = factors[0][1] if len(moving) == 1 else None
+    if cuts and new and first and first.is_batch and first.frozen == 1:
+        # Rows that lie one after another do so in any shape, even one whose sizes are not known.
+        return (Layout.of(first, *layouts[0].factors), *layouts[1:]), []
+    return layouts, cuts
+
+
+def with_batch_alone(layouts: Layouts) -> Layouts:
+    """With a batch of 1 that shares an axis moved to the nearest unit axis, if there is one."""
+    units = [axis for axis, layout in enumerate(layouts) if not layout.factors]
+    for holder, layout in enumerate(layouts):
+        if units and layout.has_batch and layout.one_row.factors and layout.batch.frozen == 1:
+            nearest = min(units, key=lambda axis: abs(axis - holder))
+            return tuple(layout.batch if a == nearest else own.one_row for a, own in enumerate(layouts))
+    return layouts
 
 
 def around_batch(layouts: Layouts) -> tuple[Layout, Layout, Layout] | None:

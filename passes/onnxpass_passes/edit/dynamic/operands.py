@@ -63,7 +63,7 @@ class OperandAdapter:
     ) -> Value | None:
         """With a batch frozen at 1, each row saw this very tensor."""
         for axis, layout in wanted.items():
-            batch = Layout.of(*(factor for factor in layout.factors if factor.is_batch))
+            batch = layout.batch
             if batch.has_batch and batch.frozen == 1:
                 if layout.outside_batch != 1:
                     raise NotFollowedError(value, "holds the size among others")
@@ -130,11 +130,11 @@ class OperandAdapter:
 
     def _sources(self, node: Node, axis: ops.Axis, layout: Layout) -> dict[int, int]:
         """By slot, where the operands have more than one place on an axis that is to change."""
-        own = {s: self._propagation.layouts(node.inputs[s])[a] for s, a in axis.operands.items()}
+        own = {s: self._propagation.layouts(node.inputs[s])[a] for s, a in axis.operands.items() if node.input(s)}
         return {
             slot: place
             for slot, place in axis.operands.items()
-            if own[slot].frozen != 1 or layout.frozen == 1
+            if slot in own and (own[slot].frozen != 1 or layout.frozen == 1)
         }
 
     def _first_places(self, value: Value, wanted: Mapping[int, Layout]) -> Value:

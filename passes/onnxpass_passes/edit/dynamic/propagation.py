@@ -25,6 +25,7 @@ from onnxpass_passes.edit.dynamic.layouts import (
     NotFollowedError,
     lengths_of,
     regrouped,
+    with_batch_alone,
 )
 from onnxpass_passes.edit.dynamic.limits import Guess, Limits
 from onnxpass_passes.edit.dynamic.selection import NewDim
@@ -159,7 +160,7 @@ class Propagation:
         self, node: Node, axis: ops.Axis, operands: Sequence[Sequence[Layout]], needs: Needs
     ) -> Layout | None:
         """The layout of one axis of the rule, if it is dynamic. Who lacks it goes into `needs`."""
-        members = {slot: operands[slot][place] for slot, place in axis.operands.items()}
+        members = {slot: operands[slot][place] for slot, place in axis.operands.items() if node.input(slot)}
         layout = max(members.values(), key=_detail, default=None)
         if layout is None or not layout.is_dynamic:
             return None
@@ -286,12 +287,14 @@ class Propagation:
         if old is None or rule is None or any(v in self.dynamic for v in node.operands[1:]):
             raise NotFollowedError(node)
         shape = tuple(layout.frozen for layout in self.layouts(node.output))
+        if 0 in shape:
+            raise NotFollowedError(node, "reshapes a tensor without elements")
         kept = {
             axis.operands[0]: axis.results[0] for axis in rule if axis.operands and axis.results
         }
         layouts, cuts = regrouped(old, shape, kept)
-        if self._moves_batch and self._batch and self._batch not in layouts:
-            layouts = self._with_batch_alone(layouts, self._batch)
+        if self._moves_batch:
+            layouts = with_batch_alone(layouts)
         asked = self._asked_sizes(node, len(shape))
         if any(dim != -1 and not layouts[axis].lengths for axis, dim in asked.items()):
             cuts.append(range(0))
@@ -301,15 +304,6 @@ class Propagation:
             if dim != -1:
                 self.limits.require_equal(node, dim, layouts[axis].frozen_batch.dim)
         return layouts
-
-    @staticmethod
-    def _with_batch_alone(layouts: Layouts, batch: Layout) -> Layouts:
-        holders = [axis for axis, layout in enumerate(layouts) if layout.has_batch]
-        units = [axis for axis, layout in enumerate(layouts) if not layout.factors]
-        if not holders or not units:
-            return layouts
-        nearest = min(units, key=lambda axis: abs(axis - holders[0]))
-        return tuple(batch if axis == nearest else own.one_row for axis, own in enumerate(layouts))
 
     def _asked_sizes(self, node: Node, rank: int) -> dict[int, Dim]:
         """The entries of a Reshape's target that can follow a length: -1, and computed ones."""
@@ -348,7 +342,7 @@ class Propagation:
             others = dims.product(item.one_row.dim for a, item in enumerate(layouts) if a != axis)
             dim = total // others if asked[axis] == -1 else asked[axis]
             part = self._derived(node, own.one_row.frozen, dim, lengths_of(old))
-            layouts[axis] = Layout.of(*(f for f in own.factors if f.is_batch), *part.factors)
+            layouts[axis] = Layout.of(*own.batch.factors, *part.factors)
         self.limits.require_equal(node, total, dims.product(item.one_row.dim for item in layouts))
         self.mixers[node] = None
         return tuple(layouts)

@@ -17,7 +17,7 @@ from onnxpass.ops import Places, Trait
 from onnxpass_passes.cleanup import EliminateDeadNodes
 from onnxpass_passes.common.lookup import dependents
 from onnxpass_passes.edit.dynamic.frozen import FrozenFacts, flatten_graph
-from onnxpass_passes.edit.dynamic.layouts import Factor, Layout, Layouts, NotFollowedError
+from onnxpass_passes.edit.dynamic.layouts import Factor, Layout, Layouts, NotFollowedError, with_batch_alone
 from onnxpass_passes.edit.dynamic.limits import Guess, Limits
 from onnxpass_passes.edit.dynamic.operands import OperandAdapter
 from onnxpass_passes.edit.dynamic.positions import check_positions, replace_slice_assignments
@@ -25,7 +25,7 @@ from onnxpass_passes.edit.dynamic.propagation import Propagation
 from onnxpass_passes.edit.dynamic.scan import plan_rows, scan_rows
 from onnxpass_passes.edit.dynamic.selection import NewDim, declared_dims
 from onnxpass_passes.edit.dynamic.sizes import RuntimeSizes, UnreadableSizeError
-from onnxpass_passes.edit.dynamic.targets import restate
+from onnxpass_passes.edit.dynamic.targets import restate, restate_reshape
 
 _COMMON_NUMBERS = 32
 """A number up to this is too common to be taken for a size just because it equals one."""
@@ -151,7 +151,7 @@ def _sweep(
             _rewrite(b, propagation, sizes, adapter, node)
         except UnreadableSizeError:
             raise NotFollowedError(node, "needs a size that no tensor before it has") from None
-    layouts = _output_layouts(model, propagation, adapter, batch)
+    layouts = _output_layouts(model, propagation, sizes, adapter, batch)
     numbers = [
         node
         for node in frozen.nodes
@@ -192,13 +192,18 @@ def _rewrite(
 
 
 def _output_layouts(
-    model: Model, propagation: Propagation, adapter: OperandAdapter, batch: NewDim | None
+    model: Model, propagation: Propagation, sizes: RuntimeSizes, adapter: OperandAdapter, batch: NewDim | None
 ) -> dict[str, Layouts]:
     """The layouts of the outputs. One that is only made to the inputs' shape gets rows too."""
     graph, found = model.graph, {}
     shaped = dependents(value for value, _ in batch.values(model)) if batch else set()
     for slot, output in enumerate(graph.outputs):
         layouts = propagation.layouts(output.value)
+        if (parted := with_batch_alone(layouts)) != layouts:
+            reshape = Builder(model).node("Flatten", output.value)
+            restate_reshape(Builder(model), sizes, reshape, layouts, parted)
+            graph.set_output(slot, replace(output, value=reshape.output))
+            layouts = parted
         if any(layout.outside_batch != 1 for layout in layouts):
             raise NotFollowedError(output.value, "interleaves the size with another")
         lacks_rows = output.value in shaped and not any(layout.has_batch for layout in layouts)

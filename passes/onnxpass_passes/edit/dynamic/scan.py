@@ -39,6 +39,12 @@ def plan_rows(model: Model, frozen: FrozenFacts, batch: NewDim) -> dict[str, int
                 "Cut the model before that node, and select in each row afterwards; add_nms does "
                 "that for a detector.",
             )
+        stated = declared_dims(output.declared)
+        if len(stated) == len(shape):
+            shape = tuple(
+                1 if own == 1 and not isinstance(d, int) else d
+                for d, own in zip(shape, stated, strict=True)
+            )
         layouts = propagation.layouts(output.value)
         followed = [axis for axis, layout in enumerate(layouts) if layout.has_batch]
         candidates = [*followed, *(axis for _, axis in batch.axes), 0]
@@ -70,8 +76,9 @@ def scan_rows(model: Model, batch: NewDim, places: Mapping[str, int | None]) -> 
         scan_output_axes=[place or 0 for place in places.values()],
         outputs=len(places),
     )
-    pairs = zip(old, scan.results, strict=True)
-    graph.set_outputs([replace(output, value=value) for output, value in pairs])
+    for slot, (output, value) in enumerate(zip(old, scan.results, strict=True)):
+        declared = None if places[output.name] is None else output.declared
+        graph.set_output(slot, replace(output, value=value, declared=declared))
     remove_if_unused(output.value for output in old)
 
 

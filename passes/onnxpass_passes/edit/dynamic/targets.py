@@ -25,7 +25,7 @@ def restate(b: Builder, sizes: RuntimeSizes, propagation: Propagation, node: Nod
         return
     if ops.has(node, Trait.RESHAPING):
         if node.operands[0] in propagation.dynamic:
-            _restate_reshape(b, sizes, node, propagation.layouts(node.operands[0]), layouts)
+            restate_reshape(b, sizes, node, propagation.layouts(node.operands[0]), layouts)
     elif node.is_op(*_DRAWN_LIKE):
         node.set_input(0, _zeros(b, sizes, layouts))
         node.set_attribute("shape", None)
@@ -98,9 +98,10 @@ def _resized(b: Builder, sizes: RuntimeSizes, node: Node, old: Layout, new: Layo
         return b.Mul(sizes.of(old), new.frozen // old.frozen)
 
 
-def _restate_reshape(
+def restate_reshape(
     b: Builder, sizes: RuntimeSizes, node: Node, old: Layouts, new: Layouts
 ) -> None:
+    """Make a reshaping node turn the layouts `old` into `new`."""
     source, result = around_batch(old), around_batch(new)
     if source and result and source[0].frozen != result[0].frozen:
         node.set_input(0, _batch_moved(b, sizes, node.operands[0], source[:2], result[:2]))
