@@ -44,10 +44,14 @@ def fixed(proto, name, size):
     return result, axes
 
 
+def told(proto, pipeline):
+    with warnings.catch_warnings(action="ignore"):
+        return onnxpass.run(onnxpass.load(proto), pipeline, verify=False)
+
+
 def stated_sizes(proto, pipeline):
     """For each length, whether the notes of a pipeline say that it may have a size."""
-    with warnings.catch_warnings(action="ignore"):
-        notes = onnxpass.run(onnxpass.load(proto), pipeline, verify=False).notes
+    notes = told(proto, pipeline).notes
 
     def allows(name, size):
         [note] = [note for note in notes if note.startswith(f"{name} m")]
@@ -201,6 +205,8 @@ def check_baked(seed):
         return "refused"
     if kind == "unfreeze" and not all(map(stated_sizes(before, pipeline), names, lengths)):
         return "refused"
+    if kind == "set_shape" and any("no constant was" in w for w in told(before, pipeline).warnings):
+        return "warned"
     assert_close(runs[0][1], results := session(after)(feeds), atol=1e-4)
     assert_as_declared(after, results, {"batch": batch, **dict(zip(names, lengths, strict=True))})
     return "right"

@@ -204,7 +204,9 @@ def with_batch_alone(layouts: Layouts) -> Layouts:
     for holder, layout in enumerate(layouts):
         if units and layout.has_batch and layout.one_row.factors and layout.batch.frozen == 1:
             nearest = min(units, key=lambda axis: abs(axis - holder))
-            return tuple(layout.batch if a == nearest else own.one_row for a, own in enumerate(layouts))
+            return tuple(
+                layout.batch if a == nearest else own.one_row for a, own in enumerate(layouts)
+            )
     return layouts
 
 

@@ -130,11 +130,11 @@ class OperandAdapter:
 
     def _sources(self, node: Node, axis: ops.Axis, layout: Layout) -> dict[int, int]:
         """By slot, where the operands have more than one place on an axis that is to change."""
-        own = {s: self._propagation.layouts(node.inputs[s])[a] for s, a in axis.operands.items() if node.input(s)}
+        own = {s: self._propagation.layouts(node.inputs[s])[a] for s, a in axis.operands.items()}
         return {
             slot: place
             for slot, place in axis.operands.items()
-            if slot in own and (own[slot].frozen != 1 or layout.frozen == 1)
+            if own[slot].frozen != 1 or layout.frozen == 1
         }
 
     def _first_places(self, value: Value, wanted: Mapping[int, Layout]) -> Value:

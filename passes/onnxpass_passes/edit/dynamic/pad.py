@@ -85,6 +85,7 @@ class PadDynamic(Edit):
             )
             context.note(f"padded to {padding.length.frozen}: {', '.join(fillers)}")
         self._pad(model, paddings, layouts)
+        model.refresh_annotations()  # A stale one may hold a name that now means the new dim.
         frozen = {length.name: length.frozen for length in lengths}
         shorter = [frozen | {p.length.name: n} for p in paddings for n in p.shorter_sizes]
         return ByFrozenModel(paddings, layouts, [frozen, *shorter])

@@ -12,13 +12,12 @@ import numpy as np
 from onnxpass import Array, Builder, Node, Value, dims
 from onnxpass.ops import Places
 from onnxpass_passes.common.values import END
-from onnxpass_passes.edit.dynamic.frozen import FrozenFacts
+from onnxpass_passes.edit.dynamic.idioms import LENGTHS_SLOT, RECURRENT
 from onnxpass_passes.edit.dynamic.layouts import Layout, NotFollowedError
 from onnxpass_passes.edit.dynamic.limits import Guess
 from onnxpass_passes.edit.dynamic.propagation import Propagation
 
 _INDEXING = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
-_LENGTHS_SLOT = 4
 _FAR = 10**8
 """Exporters write "to the end" as any number this large."""
 
@@ -36,12 +35,13 @@ def check_positions(b: Builder, propagation: Propagation, node: Node) -> None:
             continue
         if node.is_op("Slice"):
             _check_slice(b, propagation, node, place, layout)
-        elif node.is_op("Split") and (node.get("split") and _is_baked(propagation, node.input(1))):
-            raise NotFollowedError(node, "cuts the axis into parts of fixed sizes")
+        elif node.is_op("Split") and node.get("split"):
+            if node.input(1) not in propagation.measured:
+                raise NotFollowedError(node, "cuts the axis into parts of fixed sizes")
         elif node.is_op(*_INDEXING, "ReverseSequence"):
             _check_indices(propagation, node, layout)
-        elif node.is_op("GRU", "LSTM", "RNN"):
-            _drop_full_lengths(propagation, node, layout)
+        elif node.is_op(*RECURRENT) and _baked(propagation, node.input(LENGTHS_SLOT)) is not None:
+            raise NotFollowedError(node, "has fixed sequence lengths")
 
 
 def _check_indices(propagation: Propagation, node: Node, layout: Layout) -> None:
@@ -96,49 +96,7 @@ def _check(propagation: Propagation, node: Node, layout: Layout, position: int, 
     propagation.limits.require_at_least(node, layout.dim, abs(position) + count)
 
 
-def _drop_full_lengths(propagation: Propagation, node: Node, layout: Layout) -> None:
-    lengths = _baked(propagation, node.input(_LENGTHS_SLOT))
-    if lengths is not None:
-        if (lengths != layout.frozen).any():
-            raise NotFollowedError(node, "has fixed sequence lengths")
-        node.set_input(_LENGTHS_SLOT, None)
-
-
 def _baked(propagation: Propagation, value: Value | None) -> Array | None:
     """The data of a value that follows neither the inputs' data nor their lengths."""
     is_live = value in propagation.measured or value in propagation.dynamic
     return None if is_live else propagation.frozen.array(value)
-
-
-def _is_baked(propagation: Propagation, value: Value | None) -> bool:
-    return value is None or _baked(propagation, value) is not None
-
-
-def replace_slice_assignments(b: Builder, frozen: FrozenFacts) -> bool:
-    """Turn `x[..., 2:4] = y`, which exporters write as a ScatterND, into a Concat.
-
-    The indices of that ScatterND count along every axis, and so hide that those are independent.
-    Returns whether there was one.
-    """
-    found = False
-    for node in frozen.nodes:
-        if not node.is_op("ScatterND") or node.get("reduction", "none") != "none":
-            continue
-        data, indices, updates = node.operands
-        shape, array = frozen.shapes[node.output], frozen.array(indices)
-        if shape is None or array is None or not array.size or array.shape[-1] != array.ndim - 1:
-            continue
-        offsets = array - np.moveaxis(np.indices(array.shape[:-1]), 0, -1)
-        first = offsets.reshape(-1, array.shape[-1])[0]
-        axes = [axis for axis, size in enumerate(array.shape[:-1]) if size != shape[axis]]
-        if len(axes) != 1 or (offsets != first).any() or (first < 0).any():
-            continue
-        start, count = int(first[axes[0]]), array.shape[axes[0]]
-        before, after = (
-            b.Slice(data, [0], [start], axes),
-            b.Slice(data, [start + count], [END], axes),
-        )
-        parts = [before, updates, after][start == 0 : 2 if start + count == shape[axes[0]] else 3]
-        node.output.replace_uses(b.Concat(*parts, axis=axes[0]))
-        found = True
-    return found

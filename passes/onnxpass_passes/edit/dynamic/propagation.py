@@ -160,7 +160,7 @@ class Propagation:
         self, node: Node, axis: ops.Axis, operands: Sequence[Sequence[Layout]], needs: Needs
     ) -> Layout | None:
         """The layout of one axis of the rule, if it is dynamic. Who lacks it goes into `needs`."""
-        members = {slot: operands[slot][place] for slot, place in axis.operands.items() if node.input(slot)}
+        members = {slot: operands[slot][place] for slot, place in axis.operands.items()}
         layout = max(members.values(), key=_detail, default=None)
         if layout is None or not layout.is_dynamic:
             return None

@@ -12,15 +12,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxpass import Builder, Context, Dim, Model, Node, TensorType, ops
+from onnxpass import Builder, Context, Dim, Model, Node, TensorType, dims, ops
 from onnxpass.ops import Places, Trait
 from onnxpass_passes.cleanup import EliminateDeadNodes
 from onnxpass_passes.common.lookup import dependents
 from onnxpass_passes.edit.dynamic.frozen import FrozenFacts, flatten_graph
-from onnxpass_passes.edit.dynamic.layouts import Factor, Layout, Layouts, NotFollowedError, with_batch_alone
+from onnxpass_passes.edit.dynamic.idioms import replace_idioms
+from onnxpass_passes.edit.dynamic.layouts import (
+    Factor,
+    Layout,
+    Layouts,
+    NotFollowedError,
+    with_batch_alone,
+)
 from onnxpass_passes.edit.dynamic.limits import Guess, Limits
 from onnxpass_passes.edit.dynamic.operands import OperandAdapter
-from onnxpass_passes.edit.dynamic.positions import check_positions, replace_slice_assignments
+from onnxpass_passes.edit.dynamic.positions import check_positions
 from onnxpass_passes.edit.dynamic.propagation import Propagation
 from onnxpass_passes.edit.dynamic.scan import plan_rows, scan_rows
 from onnxpass_passes.edit.dynamic.selection import NewDim, declared_dims
@@ -39,7 +46,7 @@ class Rewritten:
     lengths: Sequence[NewDim]
     limits: Limits
     outputs: Mapping[str, Layouts]
-    """The layouts of each output, or in a Scan those of one row."""
+    """The layouts of each output, or in a Scan those of one row, if its rank is known."""
     row_axes: Mapping[str, int | None]
     """Where outputs have their rows, or None if on a new first axis. Those left out have none."""
     measuring: frozenset[str]
@@ -92,33 +99,36 @@ def find_batch(
     return None
 
 
-def declare_outputs(model: Model, rewritten: Rewritten) -> None:
-    """State the outputs' dims as they were followed, which reads better than what is inferred."""
-    outputs = list(model.graph.outputs)
-    for slot, output in enumerate(outputs):
-        kind, layouts = output.type, rewritten.outputs[output.name]
-        if not isinstance(kind, TensorType) or not layouts:
+def declare_outputs(model: Model, rewritten: Rewritten, fixed: Mapping[str, int]) -> None:
+    """State the outputs' dims as they were followed, which reads better than what is inferred.
+
+    `fixed` has the sizes of the new dims that got a number.
+    """
+    for slot, output in enumerate(model.graph.outputs):
+        kind, layouts = output.type, rewritten.outputs.get(output.name)
+        if not isinstance(kind, TensorType) or layouts is None:
             continue
-        stated = declared_dims(output.declared)
-        sizes: list[Dim | str | None] = [layout.dim for layout in layouts]
-        for axis, layout in enumerate(layouts if len(stated) == len(layouts) else ()):
-            if not layout.is_dynamic and not isinstance(layout.dim, int):
-                is_kept = isinstance(stated[axis], str) or not rewritten.lengths
-                sizes[axis] = stated[axis] if is_kept else None
-        if rewritten.batch and output.name in rewritten.row_axes:
-            place = rewritten.row_axes[output.name]
-            if place is None:
-                sizes.insert(0, rewritten.batch.name)
-            elif not layouts[place].has_batch:
-                sizes[place] = rewritten.batch.name
-        outputs[slot] = replace(output, declared=TensorType.of(kind.dtype, sizes).to_proto())
-    model.graph.set_outputs(outputs)
+        place, batch = rewritten.row_axes.get(output.name, -1), rewritten.batch
+        stated = declared_dims(output.declared)[1 if place is None else 0 :]
+        sizes: list[Dim | str | None] = []
+        for axis, layout in enumerate(layouts):
+            dim = batch.symbol if batch and axis == place and not layout.has_batch else layout.dim
+            dim = dims.evaluate(dim, fixed)
+            own = stated[axis] if len(stated) == len(layouts) else None
+            # A size that was dynamic before keeps its name.
+            is_old = dim == layout.frozen and not isinstance(dim, int)
+            sizes.append(own if is_old and isinstance(own, str) else dim)
+        if batch and place is None:
+            sizes.insert(0, dims.evaluate(batch.symbol, fixed))
+        declared = TensorType.of(kind.dtype, sizes).to_proto()
+        model.graph.set_output(slot, replace(output, declared=declared))
 
 
 def _prepared(model: Model, context: Context, lengths: Sequence[NewDim]) -> FrozenFacts:
     flatten_graph(model, context, lengths)
-    frozen = FrozenFacts(model, context)
-    if replace_slice_assignments(Builder(model), frozen):
+    frozen, checkpoint = FrozenFacts(model, context), model.checkpoint()
+    replace_idioms(Builder(model), frozen)
+    if checkpoint.changed:
         context.run(EliminateDeadNodes())
         return FrozenFacts(model, context)
     return frozen
@@ -151,7 +161,10 @@ def _sweep(
             _rewrite(b, propagation, sizes, adapter, node)
         except UnreadableSizeError:
             raise NotFollowedError(node, "needs a size that no tensor before it has") from None
-    layouts = _output_layouts(model, propagation, sizes, adapter, batch)
+    try:
+        layouts = _output_layouts(model, propagation, sizes, adapter, batch)
+    except UnreadableSizeError:
+        raise NotFollowedError("an output", "needs a size that no tensor has") from None
     numbers = [
         node
         for node in frozen.nodes
@@ -192,7 +205,11 @@ def _rewrite(
 
 
 def _output_layouts(
-    model: Model, propagation: Propagation, sizes: RuntimeSizes, adapter: OperandAdapter, batch: NewDim | None
+    model: Model,
+    propagation: Propagation,
+    sizes: RuntimeSizes,
+    adapter: OperandAdapter,
+    batch: NewDim | None,
 ) -> dict[str, Layouts]:
     """The layouts of the outputs. One that is only made to the inputs' shape gets rows too."""
     graph, found = model.graph, {}
@@ -211,7 +228,8 @@ def _output_layouts(
             rows = Layout.of(Factor(batch.frozen, batch.symbol, is_batch=True))
             graph.set_output(slot, replace(output, value=adapter.adapt(output.value, {0: rows})))
             layouts = (rows, *layouts[1:])
-        found[output.name] = layouts
+        if layouts or propagation.frozen.shapes.get(output.value) is not None:
+            found[output.name] = layouts
     return found
 
 

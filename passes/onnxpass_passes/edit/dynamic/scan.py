@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from onnxpass import Builder, Model, Node, Output, TensorType, Value, dims, ops, remove_if_unused
+from onnxpass import (
+    Builder,
+    Dim,
+    Model,
+    Node,
+    Output,
+    Shape,
+    TensorType,
+    Value,
+    dims,
+    ops,
+    remove_if_unused,
+)
 from onnxpass.ops import Trait
 from onnxpass_passes.edit.dynamic.frozen import FrozenFacts
 from onnxpass_passes.edit.dynamic.layouts import NotFollowedError
@@ -26,11 +38,7 @@ def plan_rows(model: Model, frozen: FrozenFacts, batch: NewDim) -> dict[str, int
     sized_by_data = _sized_by_data(model, frozen, batch)
     places = {}
     for output in model.graph.outputs:
-        shape = frozen.shapes[output.value]
-        if shape is None and isinstance(output.type, TensorType):
-            shape = output.type.shape
-        if shape is None:
-            raise NotFollowedError(output.value, "is no tensor of known rank, so it has no rows")
+        shape = _row_shape(output, frozen.shapes[output.value])
         if output.value in sized_by_data and not _states_its_size(model, output, sized_by_data):
             raise NotFollowedError(
                 sized_by_data[output.value],
@@ -39,16 +47,12 @@ def plan_rows(model: Model, frozen: FrozenFacts, batch: NewDim) -> dict[str, int
                 "Cut the model before that node, and select in each row afterwards; add_nms does "
                 "that for a detector.",
             )
-        stated = declared_dims(output.declared)
-        if len(stated) == len(shape):
-            shape = tuple(
-                1 if own == 1 and not isinstance(d, int) else d
-                for d, own in zip(shape, stated, strict=True)
-            )
         layouts = propagation.layouts(output.value)
         followed = [axis for axis, layout in enumerate(layouts) if layout.has_batch]
         candidates = [*followed, *(axis for _, axis in batch.axes), 0]
-        places[output.name] = next((a for a in candidates if shape[a : a + 1] == (1,)), None)
+        places[output.name] = next(
+            (a for a in candidates if a < len(shape) and shape[a] == 1), None
+        )
     return places
 
 
@@ -77,9 +81,24 @@ def scan_rows(model: Model, batch: NewDim, places: Mapping[str, int | None]) -> 
         outputs=len(places),
     )
     for slot, (output, value) in enumerate(zip(old, scan.results, strict=True)):
-        declared = None if places[output.name] is None else output.declared
-        graph.set_output(slot, replace(output, value=value, declared=declared))
+        if places[output.name] is None:
+            rank = len(_row_shape(output, output.value.shape)) + 1
+            kind = TensorType.of(output.value.dtype or value.dtype, [None] * rank)
+            output = replace(output, declared=kind.to_proto())
+        graph.set_output(slot, replace(output, value=value))
     remove_if_unused(output.value for output in old)
+
+
+def _row_shape(output: Output, inferred: Shape | None) -> Sequence[Dim | str | None]:
+    """What is inferred of an output's shape, completed by what the model states."""
+    stated = declared_dims(output.declared)
+    if inferred is None:
+        if not isinstance(output.type, TensorType) or output.type.shape is None:
+            raise NotFollowedError(output.value, "is no tensor of known rank, so it has no rows")
+        return stated
+    if len(stated) != len(inferred):
+        return inferred
+    return [dim if isinstance(dim, int) else own for dim, own in zip(inferred, stated, strict=True)]
 
 
 def _sized_by_data(model: Model, frozen: FrozenFacts, batch: NewDim) -> dict[Value, Node]:

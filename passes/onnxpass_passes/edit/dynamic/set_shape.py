@@ -28,7 +28,12 @@ from onnxpass_passes.edit.dynamic.layouts import NotFollowedError
 from onnxpass_passes.edit.dynamic.lengths import limit_length, note_guesses, trial_sizes
 from onnxpass_passes.edit.dynamic.limits import ValidSizes
 from onnxpass_passes.edit.dynamic.padding import Padding
-from onnxpass_passes.edit.dynamic.rewriting import Rewritten, find_batch, make_dynamic
+from onnxpass_passes.edit.dynamic.rewriting import (
+    Rewritten,
+    declare_outputs,
+    find_batch,
+    make_dynamic,
+)
 from onnxpass_passes.edit.dynamic.selection import NewDim, declare_dim, declared_dims, with_dim
 from onnxpass_passes.edit.faults import readers_checked
 
@@ -149,9 +154,10 @@ def _change_inputs(model: Model, context: Context, changes: _Changes) -> Contrac
     could_run = _run_fault(model, context) is None
     contract: Contract = OnNewInputs()
     advice, checkpoint = "Choose a size that the model can take.", model.checkpoint()
+    is_all = len(changes) == sum(len(new.axes) for new in targets)
     if targets:
         try:
-            contract = _change_frozen(model, context, targets)
+            contract = _change_frozen(model, context, targets, is_all)
         except NotFollowedError as error:
             if any(isinstance(size, str) for size in targets.values()):
                 raise PassError(
@@ -161,7 +167,7 @@ def _change_inputs(model: Model, context: Context, changes: _Changes) -> Contrac
             checkpoint.rollback()
             contract, advice = OnlyRuns(), f"It could not be adapted, because {error}."
             context.warn(f"{error}, so no constant was adapted to the new shapes")
-        if len(changes) > sum(len(new.axes) for new in targets) or 0 in targets.values():
+        if not is_all or 0 in targets.values():
             contract = OnlyRuns()
     with readers_checked(model, [find_input(model, name) for name, _ in changes], advice):
         for (name, axis), size in changes.items():
@@ -200,8 +206,13 @@ def _frozen_dims(model: Model, changes: _Changes) -> dict[NewDim, int | str]:
     return found
 
 
-def _change_frozen(model: Model, context: Context, targets: Mapping[NewDim, int | str]) -> Contract:
-    """Make the sizes dynamic, as unfreeze does. The caller then fixes those that get a number."""
+def _change_frozen(
+    model: Model, context: Context, targets: Mapping[NewDim, int | str], is_all: bool
+) -> Contract:
+    """Make the sizes dynamic, as unfreeze does. The caller then fixes those that get a number.
+
+    `is_all` says that no other size changes.
+    """
     require_opset(model, context, 11, "sizes have to be computed while they change")
     has_rows = all(find_input(model, name).rank != 1 for new in targets for name, _ in new.axes)
     batch = find_batch(model, context, list(targets), may_scan=has_rows)
@@ -220,6 +231,8 @@ def _change_frozen(model: Model, context: Context, targets: Mapping[NewDim, int 
             valid.append(ValidSizes(size, 1, size))
     for warning in rewritten.warnings:
         context.warn(warning)
+    if is_all:
+        declare_outputs(model, rewritten, fixed)
     counts = [fixed[batch.name]] if batch and batch.name in fixed else BATCH_SIZES
     return ByFrozenModel(
         paddings,

@@ -70,7 +70,7 @@ class Unfreeze(Edit):
         for warning in rewritten.warnings:
             context.warn(warning)
         context.run(Simplify())
-        declare_outputs(model, rewritten)
+        declare_outputs(model, rewritten, {})
         return ByFrozenModel(
             paddings,
             rewritten.outputs,
