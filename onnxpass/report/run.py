@@ -26,8 +26,8 @@ def render_result(result: Result) -> RenderableType:
     before, after = result.before, result.after
     ops = {op: after.ops.get(op, 0) - before.ops.get(op, 0) for op in {**before.ops, **after.ops}}
     lines = [
-        *_port_changes("input", before.inputs, after.inputs),
-        *_port_changes("output", before.outputs, after.outputs),
+        *_interface_changes("input", before.inputs, after.inputs),
+        *_interface_changes("output", before.outputs, after.outputs),
         *result.notes,
         f"nodes: {before.nodes} -> {after.nodes}"
         + (f" ({_tally(ops, '+')})" if any(ops.values()) else ""),
@@ -59,10 +59,12 @@ def merged_steps(result: Result) -> list[Step]:
 def _tally(counts: Mapping[str, int], sign: str = "") -> str:
     ranked = sorted((item for item in counts.items() if item[1]), key=lambda item: -abs(item[1]))
     shown = [f"{printable(name)} {count:{sign}}" for name, count in ranked[:_MOST_NAMES]]
-    return ", ".join(shown + [f"{len(ranked) - len(shown)} more"] * (len(ranked) > len(shown)))
+    if len(ranked) > len(shown):
+        shown.append(f"{len(ranked) - len(shown)} more")
+    return ", ".join(shown)
 
 
-def _port_changes(kind: str, old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[str]:
+def _interface_changes(kind: str, old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[str]:
     for name in {**old, **new}:
         if name not in new:
             yield f"{kind} {name}: removed"

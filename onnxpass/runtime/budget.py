@@ -19,8 +19,8 @@ import numpy as np
 
 from onnxpass.errors import UsageError, did_you_mean, one_line
 from onnxpass.ir.tensors import Array
+from onnxpass.runtime.contracts import Case, Verdict
 from onnxpass.runtime.runner import Outputs
-from onnxpass.runtime.verify import Case, Verdict
 
 Metric: TypeAlias = Callable[[Array, Array], float]
 _MetricT = TypeVar("_MetricT", bound=Metric)
@@ -160,7 +160,11 @@ class ErrorBudget:
         if disagreements := [tally.error() for tally in top1]:
             metrics["top1_agreement"] = 1 - max(disagreements)
         if len(set(groups)) > 1:
-            metrics["upper_bound"] = max(tally.upper_bound(groups) for tally in tallies.values())
+            bounds = [tally.upper_bound(groups) for tally in tallies.values()]
+            if all(tally.is_rate for tally in tallies.values()):
+                # Nothing shows how near a row came to changing, so count on one more that does.
+                bounds += ((sum(t.losses) + 1) / (sum(t.counts) + 1) for t in tallies.values())
+            metrics["upper_bound"] = max(bounds)
         if error > self.max_error:
             reason = f"the error in {name!r} is {error:.3g}, over the budget of {self.max_error:g}"
             return Verdict("failed", error, reason, runs=count, metrics=metrics)
@@ -220,9 +224,8 @@ class _Tally:
             spread = math.sqrt(float(shares @ shares) * count / (count - 1))
             # New samples vary as much as these did. Losses are skewed, so the margin is a factor.
             loss *= math.exp(min(_student_t(count - 1) * math.sqrt(2) * spread, 20))
-        if self.is_rate:  # That no row has differed yet does not show that none will.
-            return min((loss + 1) / (sum(self.counts) + 1), 1)
-        return self._as_error(loss, float(weights.sum()))
+        bound = self._as_error(loss, float(weights.sum()))
+        return min(bound, 1) if self.is_rate else bound
 
     def _weights(self) -> Array:
         counts = np.array(self.counts, np.float64)

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxpass.errors import printable
-from onnxpass.io.write import atomic_file
+from onnxpass.io.files import atomic_file
 from onnxpass.pipeline.result import Hooks, Result
 from onnxpass.report.page.drawing import Drawing, draw_rewrite
+from onnxpass.report.page.tradeoff import tradeoff_chart
 from onnxpass.report.run import merged_steps
 from onnxpass.rewrite.driver import Rewrite
 from onnxpass.runtime.latency import Benchmark, Workload
@@ -44,6 +45,7 @@ class Report(Hooks):
         """Write the page. It has no script, and loads nothing."""
         steps = merged_steps(result) if result else []
         fired = {name for step in steps for name in step.rules}
+        quantized = result.records.get("quantize") if result else None
         text = (
             _templates()
             .get_template("report.html")
@@ -52,6 +54,8 @@ class Report(Hooks):
                 result=result,
                 steps=steps,
                 examples={name: pair for name, pair in self._examples.items() if name in fired},
+                quantized=quantized,
+                tradeoff=tradeoff_chart(quantized) if quantized else None,
                 benchmark=benchmark,
                 charts=[_chart(workload) for workload in benchmark.workloads] if benchmark else [],
             )

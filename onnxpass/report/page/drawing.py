@@ -49,7 +49,8 @@ def draw_rewrite(rewrite: Rewrite) -> tuple[Drawing, Drawing]:
     while pending and len(going) < _MOST_NODES:
         for value in pending.pop().operands:
             if value.producer and value not in kept and going.issuperset(value.users):
-                pending += [value.producer] * (value.producer not in going)
+                if value.producer not in going:
+                    pending.append(value.producer)
                 going.add(value.producer)
     return _draw(olds, going), _draw(news, built)
 

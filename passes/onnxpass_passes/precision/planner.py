@@ -1,0 +1,164 @@
+"""The search of `quantize`: calibrate, measure each layer, and try plans until one fits."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from onnxpass import Context, ErrorBudget, Model, RunError, Runner, Runtime, Verdict
+from onnxpass_passes.precision.calibration import Statistics
+from onnxpass_passes.precision.layers import Layer, replace_layers
+from onnxpass_passes.precision.options import LayerTimer, Method, Option, clock_of, size_options
+from onnxpass_passes.precision.samples import Samples
+from onnxpass_passes.precision.search import Ladder
+from onnxpass_passes.precision.sensitivity import errors_alone
+from onnxpass_passes.precision.summary import Attempt, LayerOutcome
+
+T = TypeVar("T")
+
+_SENSITIVITY_SECONDS = 15
+_FEWEST_PROBES, _MOST_PROBES = 2, 16
+_MOST_CHOICE_SAMPLES = 64
+_CLOSE_ENOUGH = 0.01
+"""Of the time or size that remains."""
+
+
+@dataclass
+class Planner:
+    """Chooses an option for each layer. The model is as it was after every step."""
+
+    model: Model
+    context: Context
+    runtime: Runtime
+    budget: ErrorBudget
+    goal: str
+    working: Samples
+    held_out: Samples
+    seen: Mapping[Layer, Statistics] = field(default_factory=dict)
+    options: dict[Layer, list[Option]] = field(default_factory=dict)
+    sensitivities: dict[Layer, float] = field(default_factory=dict)
+    """The error if one layer alone takes its most careful option."""
+    attempts: list[Attempt] = field(default_factory=list)
+
+    def choose(
+        self,
+        layers: Sequence[Layer],
+        seen: Mapping[Layer, Statistics],
+        methods: Mapping[str, Method],
+    ) -> dict[Layer, Option]:
+        """The boldest plan that was found to keep the budget. It may be empty."""
+        whole = Runner(self.model, self.runtime)
+        typical = next(iter(self.working)).feeds
+        clock = clock_of(self.runtime)
+        seconds = statistics.median(whole.time(typical, clock, warm=bool(n)) for n in range(3))
+        whole.close()
+        self.seen = seen
+        self._find_options(layers, methods, whole.nbytes)
+        ladder = Ladder(self.options, self._noise_gains(seconds))
+        total = whole.nbytes if self.goal == "size" else seconds
+        # Layers that were timed by themselves may promise more than the whole model takes.
+        total = max(total, 1.1 * ladder.savings[-1])
+
+        def excess(samples: Samples, rung: int) -> float:
+            plan = ladder.plan(rung)
+            verdict = self._judge(plan, samples)
+            bound = verdict.metrics.get("upper_bound", math.inf)
+            if math.isfinite(bound):
+                gain, is_held_out = total / (total - ladder.savings[rung]), samples is self.held_out
+                self.attempts.append(Attempt(len(plan), gain, verdict.error, bound, is_held_out))
+            self.context.progress("trying plans", len(self.attempts), len(self.attempts) + 1)
+            return bound / self.budget.max_error
+
+        some = self.working.some(_MOST_CHOICE_SAMPLES)
+        enough = _CLOSE_ENOUGH * (total - ladder.savings[-1])
+        rung = ladder.climb(lambda rung: excess(some, rung), enough)
+        # The held-out samples can only veto a plan, in favour of a more careful one.
+        return ladder.plan(ladder.descend(rung, lambda rung: excess(self.held_out, rung)))
+
+    def why_nothing_fits(self) -> str:
+        """Why `choose` returned an empty plan."""
+        if not self.options:
+            return "there is no float32 weight to quantize"
+        if not any(self.options.values()):
+            return "no layer would be " + ("smaller" if self.goal == "size" else "faster in int8")
+        if self.attempts and self.attempts[-1].error < self.budget.max_error:
+            return "the samples are too few, or too unlike, to show that a plan keeps the budget"
+        return "every plan that was tried exceeds the budget"
+
+    def outcome(self, layer: Layer, method: str | None) -> LayerOutcome:
+        """What is known of a layer, for the user."""
+        reason = None if method else self._reason_for_float(layer)
+        sensitivity = self.sensitivities.get(layer)
+        return LayerOutcome(layer.name, layer.op, layer.tensor.shape, method, reason, sensitivity)
+
+    def _reason_for_float(self, layer: Layer) -> str:
+        if layer not in self.options:
+            return "excluded"
+        if self.options[layer]:
+            return "too sensitive for the budget"
+        if self.goal == "size":
+            return "too small"
+        if layer.window is None:
+            return "no fast int8 kernel"
+        return "no faster in int8" if layer in self.seen else "no usable input in the samples"
+
+    def _find_options(
+        self, layers: Sequence[Layer], methods: Mapping[str, Method], weight_bytes: int
+    ) -> None:
+        timer = LayerTimer(methods, self.runtime, weight_bytes)
+        for layer in self._with_progress("quantizing layers", layers):
+            if self.goal == "size":
+                self.options[layer] = size_options(layer, self.seen.get(layer), methods)
+            else:
+                self.options[layer] = (
+                    timer.options(layer, self.seen[layer]) if layer in self.seen else []
+                )
+
+    def _noise_gains(self, seconds: float) -> dict[Layer, float]:
+        """Measure one option of each layer. The others are taken to harm as their noise does."""
+        ranked = {
+            layer: sorted(options, key=lambda option: option.noise)
+            for layer, options in self.options.items()
+            if options
+        }
+        if not ranked:
+            return {}
+        probes = {layer: options[(len(options) - 1) // 2] for layer, options in ranked.items()}
+        count = _SENSITIVITY_SECONDS / max(seconds * len(probes), 1e-3)
+        samples = self.working.some(int(min(max(count, _FEWEST_PROBES), _MOST_PROBES)))
+        encodings = {layer: option.encoding for layer, option in probes.items()}
+        errors = errors_alone(self.model, encodings, samples, self._smooth_budget(), self.runtime)
+        gains = {}
+        for layer, error in zip(
+            self._with_progress("measuring layers", [*probes]), errors, strict=True
+        ):
+            if math.isfinite(error):
+                gains[layer] = error**2 / (probes[layer].noise or 1)
+                self.sensitivities[layer] = math.sqrt(gains[layer] * ranked[layer][0].noise)
+        return gains
+
+    def _smooth_budget(self) -> ErrorBudget:
+        """One layer seldom changes a class, so layers are ranked by the floats that they change."""
+        outputs = self.model.graph.outputs
+        wanted = self.budget.outputs or [output.name for output in outputs]
+        floats = tuple(o.name for o in outputs if o.name in wanted and o.value.dtype.is_float)
+        return replace(self.budget, metric="nrmse", outputs=floats or self.budget.outputs)
+
+    def _judge(self, plan: Mapping[Layer, Option], samples: Samples) -> Verdict:
+        checkpoint = self.model.checkpoint()
+        try:
+            replace_layers({layer: option.encoding for layer, option in plan.items()})
+            return samples.judge(Runner(self.model, self.runtime), self.budget)
+        except RunError as error:
+            self.context.warn(f"a plan was dropped, because it does not run: {error}")
+            return Verdict("failed", math.inf)
+        finally:
+            checkpoint.rollback()
+
+    def _with_progress(self, label: str, items: Sequence[T]) -> Iterator[T]:
+        for done, item in enumerate(items):
+            self.context.progress(label, done, len(items))
+            yield item
