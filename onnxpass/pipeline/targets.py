@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,8 +48,12 @@ class Target:
     """Whether it reads weights from a file beside the model."""
 
     @classmethod
-    def find(cls, name: str | os.PathLike[str]) -> Target:
+    def find(cls, name: str | os.PathLike[str], *, others: Sequence[str] = ()) -> Target:
         """The installed target of this name, or the one that a .toml profile describes.
+
+        Args:
+            name: A name, or the path of a profile.
+            others: Further names that the caller knows, to offer in place of a mistyped one.
 
         Raises:
             UsageError: There is no such target, or its plugin or profile is faulty.
@@ -66,7 +70,7 @@ class Target:
             )
         entries = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
         if name not in entries.names:
-            hint = did_you_mean(name, sorted(entries.names))
+            hint = did_you_mean(name, [*others, *sorted(entries.names)])
             raise UsageError(f"there is no target {name!r}.{hint} A profile's name ends in .toml.")
         try:
             offer = entries[name].load()

@@ -14,8 +14,9 @@ import onnx
 import pytest
 
 import onnxpass
+from installed_plugin import installed
 from onnxpass import RunError, Runner, Runtime, UsageError, time_sessions
-from onnxpass.runtime import backend, worker
+from onnxpass.runtime import worker
 from onnxpass.runtime.backend import (
     CrashError,
     EndlessRunError,
@@ -79,19 +80,9 @@ def mood(number):
 
 @pytest.fixture(scope="module")
 def moody(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    (folder / "moody.py").write_text(PLUGIN)
-    (info := folder / "moody-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: moody\nVersion: 1\n")
     entries = "[onnxpass.backends]\nmoody = moody:Moody\nabsent = no_such_runtime\n"
-    (info / "entry_points.txt").write_text(entries)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(folder)
-        patch.setattr(worker, "_worker", None)
-        backend.backends.cache_clear()
+    with installed(tmp_path_factory.mktemp("site"), "moody", PLUGIN, entries):
         yield Runtime(backend="moody")
-        worker.start().stop()
-    backend.backends.cache_clear()
 
 
 def test_a_provider_may_name_a_backend(moody):

@@ -1,6 +1,7 @@
 from onnxpass_example import FuseSubtraction, ScaleOutputs
 
-from onnxpass.testing import assert_rewrites, assert_unchanged
+import onnxpass
+from onnxpass.testing import assert_rewrites, assert_unchanged, parse_model
 
 
 def test_a_negated_term_is_subtracted():
@@ -24,3 +25,21 @@ def test_outputs_are_scaled():
         "g (float[N] a) => (float[N] y) { y = Relu(a) }",
         ["Relu", "Mul"],
     )
+
+
+def test_a_shape_is_inferred_through_the_declared_op():
+    model = parse_model(
+        """<ir_version: 10, opset_import: ["": 18, "example": 1]>
+        g (float[N, 4] a, float[4] scale) => (float[N, 4] y) {
+            n = example.ScaledNorm(a, scale)
+            y = Relu(n)
+        }"""
+    )
+    assert str(model.value("n").type) == "float32[N, 4]"
+
+
+def test_the_target_rewrites_what_it_lacks_and_runs_the_result():
+    model = parse_model("g (float[N] a) => (float[N] y) { y = Softsign(a) }", opset=23)
+    result = onnxpass.run(model, 'optimize(target="example")', require_verified=True)
+    assert (model.opset, set(model.op_counts())) == (21, {"Abs", "Add", "Div"})
+    assert "example" in str(result.verdict)

@@ -1,4 +1,4 @@
-"""Two passes for onnxpass: an optimization made of one rule, and an edit with a contract."""
+"""For onnxpass: a custom op, an optimization made of one rule, and an edit with a contract."""
 
 from dataclasses import dataclass, replace
 
@@ -15,11 +15,15 @@ from onnxpass import (
     Trial,
     Value,
     op,
+    ops,
     rule,
     variables,
 )
 
 x, y = variables("x y")
+
+# With this, shapes are inferred through the op, and passes such as unfreeze follow its axes.
+ops.declare("ScaledNorm", domain="example", axes="...c,c->...c", mixed="c")
 
 
 @rule(x + op.Neg(y))
