@@ -293,11 +293,11 @@ def counting_layer(rng):
     return net.finish(y), [{"x": hard_array(rng, np.float32, shape, "lengths")} for shape in shapes]
 
 
-def signal_network(rng):
+def signal_network(rng, wide=0.2):
     """1-D convolutions, some of them wide, on a signal or on an image of one row or column."""
     net = Network(rng)
     b, pick, maybe = net.b, net.pick, net.maybe
-    layout, is_wide = pick("T", "T", "T", "1T", "T1"), maybe(0.4)
+    layout, is_wide = pick("T", "T", "T", "1T", "T1"), maybe(wide)
     channels = first = 128 if is_wide else pick(1, 4, 6)
 
     def laid_out(along, across):
@@ -306,7 +306,7 @@ def signal_network(rng):
     x = b.input("x", "float32", ["N", channels, *laid_out(pick("T", "T", 9), 1)])
     fixed = x.shape[2 + layout.index("T")]
     for _ in range(pick(1, 2)):
-        new, taps = pick(128, 130) if is_wide else pick(2, 4, 8), pick(1, 2, 3, 3, 4, 5, 5, 7)
+        new, taps = pick(128, 130) if is_wide else pick(2, 4, 8), pick(1, 2, 3, 3, 3, 4, 4, 5, 5, 7)
         group = 2 if channels % 2 == 0 and maybe(0.15) else 1
         settings = pick(
             {},
@@ -338,15 +338,15 @@ def signal_network(rng):
     return net.finish(x), feeds
 
 
-def image_network(rng):
+def image_network(rng, upsampling=0.5):
     """Convolutions with scalings, gates and upsampling between them."""
     net = Network(rng)
     b, pick, maybe = net.b, net.pick, net.maybe
     x, channels, outputs = b.input("x", "float32", ["N", 3, "H", "W"]), 3, []
     for _ in range(pick(2, 3, 4)):
-        new, kind = pick(8, 8, 16, 6, 2), rng.integers(5)
+        new = pick(8, 8, 8, 16, 6, 2)
         bias = pick(None, net.weight(new))
-        if kind < 2:
+        if maybe(upsampling):
             stride = pick(2, 2, 3, 1)
             kernel = pick([stride] * 2, [stride] * 2, [stride] * 2, [stride, stride + 1], [3, 3])
             extras = pick(
@@ -374,7 +374,7 @@ def image_network(rng):
                 x, net.weight(new, channels, taps, taps, fan=channels * taps**2), bias, **extras
             )
         channels = new
-        for kind in rng.integers(7, size=pick(0, 1, 2)):
+        for kind in rng.integers(7, size=pick(0, 1, 2, 2)):
             if kind < 2:
                 amount = net.weight(*pick([], [channels, 1, 1], [1, channels, 1, 1], [1]))
                 x = b.op(pick("Add", "Sub", "Mul"), *pick((x, amount), (amount, x)))

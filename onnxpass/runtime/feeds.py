@@ -37,9 +37,6 @@ class ValueInfo:
     has_default: bool = False
 
 
-Port = ValueInfo
-
-
 def load_feeds(
     sources: FeedSource | Iterable[FeedSource], inputs: Sequence[ValueInfo] = ()
 ) -> Sequence[Feeds]:

@@ -1,5 +1,7 @@
 """Each speed pass keeps the values of random networks on which it fires, without verification."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -17,9 +19,10 @@ from onnxpass_passes.speed.candidates import CANDIDATES
 NETWORKS = {
     "fuse_runtime_idioms": [networks.image_network, networks.transformer],
     "lift_convolutions": [networks.signal_network],
-    "use_winograd": [networks.signal_network] * 3 + [networks.counting_layer],
-    "upsample_last": [networks.image_network],
-    "keep_blocked_layout": [networks.image_network] * 3 + [networks.counting_layer],
+    "use_winograd": [partial(networks.signal_network, wide=1)] * 3 + [networks.counting_layer],
+    "upsample_last": [partial(networks.image_network, upsampling=0.8)],
+    "keep_blocked_layout": [partial(networks.image_network, upsampling=0)] * 3
+    + [networks.counting_layer],
     "push_down_slices": [networks.transformer] * 3 + [networks.dense_layers],
     "skip_padding": [networks.transformer],
     "fuse_rotary_embedding": [networks.decoder_attention],

@@ -18,6 +18,8 @@ from onnxpass import Feeds, Runner, time_sessions
 
 LEAST_GAIN = 1.015
 """A smaller speed-up is not worth a rewrite: two copies of one model can stay 1% apart."""
+_LARGE_GAIN = 1.04
+"""A race that promises this much is worth twice the patience."""
 _LEAST_LOSS = 0.985
 _WIN_ERRORS, _LOSS_ERRORS = 3.0, 2.0
 
@@ -156,33 +158,37 @@ class Racer:
 
     def _next(self, samples: Sequence[_Samples], for_win: bool) -> int | None:
         """The feeds to time next, or None if the race is over."""
-        gain, counts = self._gain(samples), [len(own.logs) for own in samples]
-        if sum(counts) > max(len(counts), _FEWEST_SAMPLES):
-            is_hopeless = math.log(gain.mean / LEAST_GAIN) + 0.5 * gain.error < 0
-            may_be_slower = [i for i, ratio in enumerate(gain.ratios) if ratio < _LEAST_LOSS]
-            if for_win and is_hopeless and sum(counts) >= _FEWEST_SAMPLES * len(counts):
-                return None
-            if gain.is_loss or gain.is_win or not for_win:
-                # One sample may be an outlier, so no verdict rests on it.
-                decisive = may_be_slower if gain.is_loss or not for_win else range(len(counts))
-                if thin := [index for index in decisive if counts[index] < _FEWEST_SAMPLES]:
-                    return thin[0]
-                if gain.is_loss or not may_be_slower:
-                    return None
-                return self._most_telling(samples, gain, may_be_slower)
-        return self._most_telling(samples, gain, range(len(samples)))
-
-    @staticmethod
-    def _most_telling(samples: Sequence[_Samples], gain: Gain, among: Sequence[int]) -> int | None:
-        """The feeds on which a second of timing lowers the error most, while patience lasts."""
+        gain = self._gain(samples)
+        in_doubt = _in_doubt(gain, [len(own.logs) for own in samples], for_win)
         slowest = max(own.round_seconds for own in samples)
-        spent = sum(own.round_seconds * len(own.logs) for own in samples)
-        if spent >= max(_PATIENCE_SECONDS, _PATIENCE_ROUNDS * slowest):
+        patience = max(_PATIENCE_SECONDS, _PATIENCE_ROUNDS * slowest)
+        if gain.mean >= _LARGE_GAIN:
+            patience *= 2
+        if sum(own.round_seconds * len(own.logs) for own in samples) >= patience:
             return None
 
         def worth(index: int) -> float:
+            """By how much a second of timing on these feeds lowers the variance."""
             own = samples[index]
             return gain.errors[index] ** 2 / (len(own.logs) + 1) / own.round_seconds
 
-        open_feeds = (index for index in among if len(samples[index].logs) < _MOST_SAMPLES)
+        open_feeds = (index for index in in_doubt if len(samples[index].logs) < _MOST_SAMPLES)
         return max(open_feeds, key=worth, default=None)
+
+
+def _in_doubt(gain: Gain, counts: Sequence[int], for_win: bool) -> Sequence[int]:
+    """The feeds on which more samples may still change the verdict."""
+    everywhere = range(len(counts))
+    slower = [index for index in everywhere if gain.ratios[index] < _LEAST_LOSS]
+    if sum(counts) <= max(len(counts), _FEWEST_SAMPLES):
+        return everywhere  # Nothing is known of this race's noise yet.
+    if gain.is_loss:
+        # One sample may be an outlier, and more so where it would throw away a large gain.
+        wanted = 2 * _FEWEST_SAMPLES if gain.mean >= _LARGE_GAIN else _FEWEST_SAMPLES
+        return [index for index in slower if counts[index] < wanted]
+    if not for_win:
+        return slower
+    if gain.is_win:
+        return [index for index in everywhere if counts[index] < _FEWEST_SAMPLES] or slower
+    is_hopeless = math.log(gain.mean / LEAST_GAIN) + gain.error / 2 < 0
+    return [] if is_hopeless and sum(counts) >= _FEWEST_SAMPLES * len(counts) else everywhere

@@ -209,7 +209,7 @@ class Tuner:
     def _checked_version(self) -> Runner:
         """The model as it is now, warmed up. Raises `RunError` unless its values are right."""
         version = Runner(self._model, self._runtime)
-        verdict = self._verifier.judge(version)
+        verdict = self._verifier.judge(version, keep_open=True)
         if verdict.status == "failed":
             raise RunError(verdict.reason)
         self._racer.warm_up(version, runs=1)
