@@ -84,6 +84,10 @@ class Context:
         """Show that the work called `label` has taken `done` of its `total` steps."""
         self._on_work(label, done, total)
 
+    def accept_feeds_of(self, other: Model) -> None:
+        """Let some of the user's feeds be meant for another model, which an edit runs."""
+        self._interfaces.append(declared_inputs(other))
+
     def verify_optimized(self) -> None:
         """Have the result verified with onnxruntime's own optimizations on."""
         self.verify_in(replace(self.runtime, level="all"))

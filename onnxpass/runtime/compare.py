@@ -80,7 +80,9 @@ class Tolerance:
         sizes, gap = magnitudes(expected), gaps(expected, actual)
         # A mask's huge fill value would hide every difference in the rest.
         sizes = np.maximum(sizes, sizes.max(initial=0, where=sizes < _FILL_VALUE))
-        shares = gap / np.where(sizes > 0, sizes, 1)
+        # Below this magnitude it is `atol` that counts, and a share would say nothing.
+        least = atol / rtol if atol and rtol else 0
+        shares = gap / np.where(sizes > 0, np.maximum(sizes, least), 1)
         error = float(shares.max(initial=0, where=np.isfinite(shares)))
         is_wrong = (gap > atol + rtol * sizes) | np.isinf(gap)
         return Comparison(error, first_difference(expected, actual, is_wrong))
