@@ -65,6 +65,7 @@ from onnxpass.runtime.backend import (
 )
 from onnxpass.runtime.budget import ErrorBudget, Metric, error_metric
 from onnxpass.runtime.compare import Comparison, Tolerance
+from onnxpass.runtime.contracts import Case, Contract, Criterion, Trial, Verdict
 from onnxpass.runtime.feeds import Feeds, FeedSource, ValueInfo, misfit
 from onnxpass.runtime.latency import (
     Benchmark,
@@ -77,7 +78,7 @@ from onnxpass.runtime.latency import (
 from onnxpass.runtime.latency.results import Timing
 from onnxpass.runtime.latency.workloads import Shapes
 from onnxpass.runtime.runner import Clock, Outputs, Runner, Runtime
-from onnxpass.runtime.verify import Case, Contract, Criterion, Trial, Verdict, Verifier
+from onnxpass.runtime.verify import Verifier
 from onnxpass.runtime.worker import backend_version
 from onnxpass.shortcuts import optimize
 

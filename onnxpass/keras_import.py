@@ -29,9 +29,9 @@ from onnxpass.pipeline.manager import run
 from onnxpass.pipeline.registry import registry
 from onnxpass.pipeline.result import Result
 from onnxpass.runtime.compare import Tolerance
+from onnxpass.runtime.contracts import Verdict
 from onnxpass.runtime.feeds import Feeds, FeedSource, load_feeds
 from onnxpass.runtime.runner import Runner, declared_inputs
-from onnxpass.runtime.verify import Verdict
 
 
 def from_keras(

@@ -14,7 +14,7 @@ from onnxpass.errors import UsageError
 from onnxpass.model import Model
 from onnxpass.pipeline.options import convert, options_of
 from onnxpass.rewrite.rules import Rule
-from onnxpass.runtime.verify import Contract
+from onnxpass.runtime.contracts import Contract
 
 if TYPE_CHECKING:
     from onnxpass.pipeline.context import Context
@@ -111,7 +111,11 @@ class Repeat(Pass):
 
 def _literal_text(value: Any) -> str:
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_literal_text(k)}: {_literal_text(v)}" for k, v in value.items()) + "}"
+        return (
+            "{"
+            + ", ".join(f"{_literal_text(k)}: {_literal_text(v)}" for k, v in value.items())
+            + "}"
+        )
     if isinstance(value, tuple | list):
         return f"[{', '.join(map(_literal_text, value))}]"
     if isinstance(value, float) and math.isinf(value):

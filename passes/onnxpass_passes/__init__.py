@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from onnxpass_passes.fuse import *  # noqa: F403
     from onnxpass_passes.legalize import *  # noqa: F403
     from onnxpass_passes.optimize import Optimize as Optimize
+    from onnxpass_passes.precision import *  # noqa: F403
     from onnxpass_passes.speed import *  # noqa: F403
     from onnxpass_passes.speed.convolution import *  # noqa: F403
     from onnxpass_passes.speed.transformer import *  # noqa: F403
@@ -23,6 +24,7 @@ else:
         "speed",
         "speed.convolution",
         "speed.transformer",
+        "precision",
     )
 
     def __getattr__(name: str) -> object:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from onnxpass._version import FORMAT_VERSION
+from onnxpass.errors import RunError
 from onnxpass.inspection.difference.alignment import Alignment
 from onnxpass.inspection.difference.structure import Change, structural_changes
 from onnxpass.inspection.difference.values import ValueComparison, compare_values
@@ -15,7 +16,10 @@ from onnxpass.memory import gc_paused
 from onnxpass.model import Model, Source, load
 from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.feeds import FeedSource, load_feeds
-from onnxpass.runtime.runner import Runtime, declared_inputs
+from onnxpass.runtime.runner import Runner, Runtime, declared_inputs
+from onnxpass.runtime.worker import backend_version
+
+_RTOL_ACROSS_RUNTIMES = 1e-3
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ def diff(
     rtol: float | None = None,
     atol: float | None = None,
     custom_ops: Iterable[str | os.PathLike[str]] = (),
+    backend: str | None = None,
 ) -> Diff:
     """Compare two models: interface, metadata, nodes, attributes, weights and values.
 
@@ -56,15 +61,25 @@ def diff(
         rtol: The error to allow, relative to an output's magnitude.
         atol: The absolute error to allow.
         custom_ops: Libraries of custom ops for onnxruntime.
+        backend: Another runtime, such as "openvino", to run `new` in. If it cannot, they differ.
 
     Raises:
         UsageError: A model or the feeds cannot be read.
     """
+    runtime = Runtime(custom_ops=tuple(map(str, custom_ops)))
+    if backend is not None:
+        backend_version(backend)  # A runtime that is not installed is named before any work.
+        runtime = replace(runtime, backend=backend)
+        rtol = _RTOL_ACROSS_RUNTIMES if rtol is None else rtol
     a, b = (source if isinstance(source, Model) else load(source) for source in (old, new))
     given, tolerance = load_feeds(feeds, declared_inputs(a)), Tolerance(rtol, atol)
     with gc_paused():
         alignment = Alignment(a, b)
         changes = tuple(structural_changes(a, b, alignment))
-    runtime = Runtime(custom_ops=tuple(map(str, custom_ops)))
     compared = compare_values(a, b, alignment.values, given, runtime, tolerance) if values else None
+    if backend is not None and compared and compared.status == "not compared":
+        try:
+            Runner(b, runtime).load()
+        except RunError as error:
+            compared = ValueComparison("different", str(error))
     return Diff(changes, compared)

@@ -12,6 +12,7 @@ from onnxpass.errors import FileError, InvalidModelError
 from onnxpass.inspection.faults.fault import EXPORT_AGAIN, Fault
 from onnxpass.inspection.faults.runtime import Prober
 from onnxpass.inspection.faults.schemas import node_faults, stale_types
+from onnxpass.inspection.faults.target import target_faults
 from onnxpass.inspection.faults.wiring import patch_wiring
 from onnxpass.inspection.loading import absent_tensor
 from onnxpass.io.check import checker_fault
@@ -21,15 +22,30 @@ from onnxpass.ir.tensors import Tensor
 from onnxpass.ir.types import DType
 from onnxpass.memory import gc_paused
 from onnxpass.model import Model, Source, lift_model, read_source
+from onnxpass.pipeline.targets import Target
 from onnxpass.runtime.runner import Runtime
 
 __all__ = ["Fault", "check"]
 
 
 def check(
-    source: Source | Model, *, custom_ops: Iterable[str | os.PathLike[str]] = ()
+    source: Source | Model,
+    *,
+    custom_ops: Iterable[str | os.PathLike[str]] = (),
+    target: str | None = None,
 ) -> list[Fault]:
-    """Every fault of a model, the errors first. It is not run, and no large weight is read."""
+    """Every fault of a model, the errors first. It is not run, and its external data is not read.
+
+    Args:
+        source: A path, bytes, a ModelProto or a Model.
+        custom_ops: Libraries of custom ops for onnxruntime.
+        target: A runtime, such as "openvino", or a TOML profile. What it cannot take is a fault.
+
+    Raises:
+        UsageError: The file is not a model at all, or there is no such target.
+    """
+    if target is not None:
+        Target.find(target)
     read: ReadTensor
     if isinstance(source, Model):
         lowered = lower(source)
@@ -48,6 +64,8 @@ def check(
         faults += weights.faults()
         weights.detach(model)
         faults += _model_faults(model, runtime, is_sound=not faults)
+    if target is not None and all(fault.severity != "error" for fault in faults):
+        faults += target_faults(model, target)
     return sorted(faults, key=lambda fault: fault.severity)
 
 
