@@ -139,13 +139,39 @@ def transposes(s):
     x = s.pick(rank=range(2, 6))
     perm = s.rng.sample(range(x.rank), x.rank)
     x = s.b.Transpose(x, perm=s.either(perm, None))
-    middle = s.rng.choice([None, None, affine, reduce, concat, pad, slices])
+    middle = s.rng.choice([None, None, affine, reduce, concat, pad, slices, by_channel, shared])
     x = middle(s, x) if middle else s.b.Neg(x)
     return (
         s.b.Transpose(x, perm=np.argsort(perm).tolist())
         if x.rank == len(perm) and s.sometimes(0.7)
         else x
     )
+
+
+def by_channel(s, x):
+    """An op that has a setting or a parameter for some axis."""
+    b, axis = s.b, s.axis(x.rank)
+    way = s.rng.randrange(5)
+    if way == 0:
+        return b.Tile(x, np.array([s.rng.choice([1, 2]) for _ in x.shape], np.int64))
+    if way == 1 and b.opset >= 11:
+        scales = np.float32([s.rng.choice([1, 1, 2]) for _ in x.shape])
+        return b.Resize(x, roi=np.float32([]), scales=scales)
+    if way == 2:
+        return b.PRelu(x, s.weight(x.dtype, s.broadcastable(x.shape)))
+    if way == 3 and static(axis)(x) and x not in s.inexact:
+        scale = s.weight(x.dtype, [x.shape[axis]], positive=True)
+        zero = np.zeros(x.shape[axis], np.int8)
+        small = b.QuantizeLinear(x, scale, zero, axis=axis)
+        return b.DequantizeLinear(small, scale, zero, axis=axis)
+    return b.Softmax(x, axis=axis)
+
+
+def shared(s, x):
+    """A residual connection, one side of which is transposed there and back."""
+    perm, x = s.rng.sample(range(x.rank), x.rank), s.b.Abs(x)
+    side = s.b.CumSum(s.b.Transpose(x, perm=perm), np.int64(0))
+    return s.b.Add(x, s.b.Transpose(side, perm=np.argsort(perm).tolist()))
 
 
 @step(6)
@@ -179,7 +205,9 @@ def unit_axes(s):
     for _ in range(s.rng.randint(1, 3)):
         units = [axis for axis, size in enumerate(x.shape) if size == 1]
         if units and s.sometimes(0.5):
-            x = s.b.Squeeze(x, s.rng.sample(units, s.rng.randint(1, len(units))))
+            axes = s.rng.sample(units, s.rng.randint(1, len(units)))
+            is_negative = s.b.opset >= 11 and s.sometimes(0.5)
+            x = s.b.Squeeze(x, [axis - x.rank for axis in axes] if is_negative else axes)
         elif x.rank and s.sometimes():
             x = s.b.Flatten(x, axis=s.axis(x.rank))
         else:
@@ -264,6 +292,8 @@ def shape_arithmetic(s):
 @step(1)
 def pad(s, x=None):
     x = x or s.pick(floats=True, rank=range(1, 6))
+    if s.b.opset >= 18 and s.sometimes(0.3):
+        return s.b.Pad(x, pads=[1, 0], axes=[s.axis(x.rank)])
     return s.b.Pad(
         x, pads=[s.rng.choice([0, 0, 0, 1]) for _ in range(2 * x.rank)], value=s.either(None, 1.0)
     )
@@ -360,7 +390,7 @@ def hard_swish(s):
 @step(4, inexact=True)
 def normalize(s):
     x, b = s.pick(floats=True, rank=range(1, 6)), s.b
-    axes = [s.either(x.rank - 1, s.axis(x.rank))]
+    axes = [s.either(s.rng.choice([x.rank - 1, -1]), s.axis(x.rank))]
     x = b.Sub(x, b.ReduceMean(x, axes=axes)) if s.sometimes(0.6) else x
     square = b.Pow(x, 2.0) if s.sometimes(0.5) else b.Mul(x, x)
     root = b.Sqrt(b.Add(b.ReduceMean(square, axes=s.either(axes, [0])), 0.25))
@@ -390,7 +420,7 @@ def attention(s):
         if s.sometimes(0.5)
         else scores
     )
-    return b.MatMul(b.Softmax(scores, axis=s.either(3, 2)), x)
+    return b.MatMul(b.Softmax(scores, axis=s.either(s.rng.choice([3, -1]), 2, -2)), x)
 
 
 @step(1)

@@ -1,6 +1,7 @@
 """Tables of small graphs for rules: each with what it becomes, or None for a near miss."""
 
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ def case(name, inputs, body, after, opset=18):
     """A graph from `inputs` to `y`, and to `z` if it computes one.
 
     In `body`, `[1, 2]` is an int64 constant, `#0` an int64 scalar, `$0.5` a float scalar, and
-    `W(3, 4)` a random float weight.
+    `W(3, 4)` a random float weight, or with P a positive one. `after` has the ops that remain,
+    after the rules that must fire if it names any: "merge_transposes: Transpose".
     """
     return pytest.param(inputs, body, after, opset, id=name)
 
@@ -53,7 +55,8 @@ def build(inputs, body, opset=18):
     model = parse_model(f"g ({inputs}) => ({outputs}) {{ {body} }}", opset=opset, weights=weights)
     typed = [onnxpass.Output(o.name, o.value, o.value.type.to_proto()) for o in model.graph.outputs]
     model.graph.set_outputs(typed)
-    return onnxpass.load(model.to_proto())
+    with warnings.catch_warnings(action="ignore"):  # The outputs had no types when it was parsed.
+        return onnxpass.load(model.to_proto())
 
 
 def check(subject, inputs, body, after, opset):
@@ -62,8 +65,16 @@ def check(subject, inputs, body, after, opset):
         assert_unchanged(subject, model)
         return
     original = Runner(model)
-    assert_rewrites(subject, model, after.split())
+    rules, _, ops = after.rpartition(":")
+    assert_rewrites(subject, model, ops.split())
+    assert_fired(model, *rules.split())
     assert_same_when_empty(original, Runner(model))
+
+
+def assert_fired(model, *rules):
+    """Each of these rules has changed the model, so that no other one passes its test."""
+    fired = {mark.rule for mark in model.journal.marks}
+    assert fired.issuperset(rules), f"these fired instead: {sorted(fired - {''})}"
 
 
 def assert_same_when_empty(original, result):

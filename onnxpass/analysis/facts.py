@@ -52,6 +52,14 @@ class Facts:
         contents = tensor.array.astype(np.int64).astype(object) if tracked else None
         return cls(tensor.type, contents, tensor)
 
+    def equals(self, other: Facts) -> bool:
+        """Whether the two say the same."""
+        if self.type != other.type or self.tensor is not other.tensor:
+            return False
+        if self.contents is None or other.contents is None:
+            return self.contents is other.contents
+        return list(self.contents.flat) == list(other.contents.flat)
+
     @property
     def dtype(self) -> DType:
         """The element type, or `DType.UNDEFINED`."""

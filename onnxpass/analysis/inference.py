@@ -18,7 +18,7 @@ from onnxpass.analysis.generic import infer_without_rule, without_sizes
 from onnxpass.dims import Dim
 from onnxpass.ir import order
 from onnxpass.ir.attributes import AttributeRef
-from onnxpass.ir.graph import Graph, Node, Value
+from onnxpass.ir.graph import Graph, Node, Use, Value
 from onnxpass.ir.module import Module
 from onnxpass.ir.tensors import Tensor
 from onnxpass.ir.types import DType, OtherType, TensorType, Type, type_from_proto
@@ -190,6 +190,7 @@ class Inference:
     """The facts of a model's values, kept true as the model changes."""
 
     def __init__(self, module: Module) -> None:
+        self._is_paused = False
         self._contradicted: set[str] = set()
         self._promised: dict[Value, _Promise] = {}
         self.forget()
@@ -227,9 +228,20 @@ class Inference:
             self._promised[value] = _Promise(stated, _operand_types(value))
             self._on_change(value)
 
+    def substitute(self, old: Value, new: Value, uses: Sequence[Use]) -> None:
+        """Make `uses` read `new` for `old`. If the same is known of both, no fact is forgotten."""
+        frame = self.frame
+        before, after = frame.known.get(old), frame.known.get(new)
+        is_alike = before is not None and after is not None and before.equals(after)
+        self._is_paused = is_alike and frame.depths[new] <= frame.depths[old]
+        try:
+            old.replace_uses(new, uses)
+        finally:
+            self._is_paused = False
+
     def _on_change(self, subject: object) -> None:
         known = self.frame.known
-        if not known:
+        if not known or self._is_paused:
             return
         if not isinstance(subject, Node | Value):
             if isinstance(subject, Module) or (isinstance(subject, Graph) and subject.own_opsets):

@@ -10,8 +10,8 @@ from typing import Protocol
 
 from onnxpass.errors import OnnxpassError, PassError
 from onnxpass.ir.graph import Node, Value, remove_if_unused
-from onnxpass.ir.module import Module
 from onnxpass.ir.types import types_conflict
+from onnxpass.model import Model
 from onnxpass.rewrite.matcher import Matcher
 from onnxpass.rewrite.policy import Policy
 from onnxpass.rewrite.rules import Rule
@@ -53,14 +53,16 @@ class Driver:
 
     def __init__(
         self,
-        module: Module,
+        module: Model,
         rules: Sequence[Rule],
         observer: Observer,
         policy: Policy,
     ) -> None:
-        self._policy = policy
+        self._policy, self._inference = policy, module.inference
         self._module, self._rules, self._observer = module, rules, observer
         self._by_op: dict[str, list[Rule]] = {}
+        self._op_types: set[str] = set()
+        """The ops that the model has or has had. Rules that need another one are not tried."""
         self._matcher = Matcher()
         self._fired: list[str] = []
         self._budget = 0
@@ -69,6 +71,7 @@ class Driver:
         """Sweep until nothing changes, or only `once`."""
         while True:
             nodes, before = list(self._module.walk()), len(self._fired)
+            self._note_ops(nodes)
             self._budget = self._budget or _SPARE_REWRITES + _REWRITES_PER_NODE * len(nodes)
             self._sweep(nodes)
             if once or len(self._fired) == before:
@@ -77,7 +80,22 @@ class Driver:
     def run_at(self, node: Node) -> None:
         """Apply the first rule that fits at `node`, if any."""
         self._budget = _SPARE_REWRITES
+        self._by_op[node.op_type] = self._rooted_at(node.op_type)
         self._visit(node)
+
+    def _note_ops(self, nodes: Iterable[Node]) -> None:
+        if new := {node.op_type for node in nodes} - self._op_types:
+            self._op_types |= new
+            self._by_op.clear()
+
+    def _rooted_at(self, op_type: str) -> list[Rule]:
+        return [r for r in self._rules if r.root_ops is None or op_type in r.root_ops]
+
+    def _rules_for(self, node: Node) -> list[Rule]:
+        if node.op_type not in self._by_op:
+            rooted = self._rooted_at(node.op_type)
+            self._by_op[node.op_type] = [r for r in rooted if r._can_occur(self._op_types)]
+        return self._by_op[node.op_type]
 
     def _sweep(self, nodes: list[Node]) -> None:
         # Going in graph order means that inference, being lazy, sees each node about once.
@@ -89,7 +107,8 @@ class Driver:
             queued.remove(node)
             if place % _PROGRESS_STEP == 0:
                 self._observer.on_progress(place, len(nodes))
-            if not any(value.user_count for value in node.graph.topology.targets(node)):
+            targets = node.graph.topology.targets
+            if not any(map(targets, targets(node))):  # It was removed, or nothing reads it.
                 continue
             for neighbour in self._visit(node):
                 if neighbour not in queued and not neighbour.is_return:
@@ -99,11 +118,8 @@ class Driver:
 
     def _visit(self, node: Node) -> list[Node]:
         """Apply the first rule that fits, and return the nodes to look at again."""
-        if node.op_type not in self._by_op:
-            fitting = (r for r in self._rules if r.root_ops is None or node.op_type in r.root_ops)
-            self._by_op[node.op_type] = list(fitting)
         journal, first_new = self._module.journal, next(self._module.ids)
-        for rule in self._by_op[node.op_type]:
+        for rule in self._rules_for(node):
             position = journal.position
             try:
                 found = rule.attempt(node, self._matcher)
@@ -112,7 +128,7 @@ class Driver:
                 made = dict.fromkeys(journal.subjects_since(position))
                 built = tuple(item for item in made if isinstance(item, Node))
                 rewrite = Rewrite(rule.name, tuple(dict.fromkeys(found[0].nodes)), built, found[1])
-                if self._policy.refuses(rewrite.matched, built):
+                if self._policy.refuses(rewrite.matched, built, rewrite.replacements):
                     journal.rollback(position)
                     continue
                 if rule.approximates and not self._policy.may_approximate:
@@ -125,6 +141,7 @@ class Driver:
                 raise RuleError(rule.name, node, cause) from error
             journal.mark(rule.name, where, approximates=rule.approximates)
             self._count(rule)
+            self._note_ops(built)
             return neighbours
         return []
 
@@ -142,7 +159,7 @@ class Driver:
             uses = [use for use in old.uses if use.node.id < first_new]
             if new.id > first_new:
                 _inherit(old, new, first_new)
-            old.replace_uses(new, uses)
+            self._inference.substitute(old, new, uses)
             neighbours += (use.node for use in uses)
         for survivor in remove_if_unused([*built, *rewrite.replacements]):
             # With a reader less, it may now be the inside of a match.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from onnxpass import ops
-from onnxpass.ir.graph import Node
+from onnxpass.ir.graph import Node, Value
 
 Objection: TypeAlias = Callable[[Node], str | None]
 """Says why a node is not wanted, if it is not."""
@@ -23,16 +23,30 @@ class Policy:
     keeps_bits: bool = False
     """Whether no new arithmetic on floats may be built, since it would round in another way."""
 
-    def refuses(self, matched: Sequence[Node], built: Sequence[Node]) -> bool:
-        """Whether `built` brings in something unwanted that the `matched` nodes did not have."""
+    def refuses(
+        self, matched: Sequence[Node], built: Sequence[Node], replaced: Iterable[Value] = ()
+    ) -> bool:
+        """Whether `built` brings in something unwanted that the old nodes did not have.
+
+        Those are the `matched` ones, and any others that go with the `replaced` values.
+        """
         if self.keeps_bits and _arithmetic(built) - _arithmetic(matched):
             return True
         objected = self._objected(built) if self.objections else None
-        return bool(objected and objected - self._objected(matched))
+        return bool(objected and objected - self._objected([*matched, *_dropped(replaced)]))
 
     def _objected(self, nodes: Iterable[Node]) -> set[str]:
         present = (node for node in nodes if node.alive and not node.is_return)
         return {node.op_type for node in present if any(f(node) for f in self.objections)}
+
+
+def _dropped(replaced: Iterable[Value]) -> list[Node]:
+    """The nodes that compute the `replaced` values, and those that only these read."""
+    nodes = [value.producer for value in replaced if value.producer]
+    for node in nodes:
+        private = (value for value in dict.fromkeys(node.operands) if value.user_count == 1)
+        nodes += (value.producer for value in private if value.producer)
+    return nodes
 
 
 def _arithmetic(nodes: Iterable[Node]) -> Counter[Hashable]:

@@ -11,8 +11,9 @@ from onnxpass.errors import UsageError
 from onnxpass.ir.builder import Builder
 from onnxpass.ir.graph import Node, Value
 from onnxpass.ir.order import dependencies, postorder
+from onnxpass.rewrite import screening
 from onnxpass.rewrite.matcher import Match, Matcher
-from onnxpass.rewrite.patterns import AnyOf, Guarded, Op, Pattern, Var, op
+from onnxpass.rewrite.patterns import Guarded, Op, Pattern, Var, op
 
 Replacement: TypeAlias = Value | Node | Sequence[Value | None] | Mapping[Value, Value] | None
 """New values for the roots' results: one, a node's, several, or a mapping from old to new."""
@@ -48,18 +49,22 @@ class Rule:
         if unbound := set(self._parameters) - {part.name for part in named} - {"root"}:
             raise UsageError(f"the pattern of rule {self.name} does not bind {min(unbound)!r}")
         self._fits_any_root = (
-            len(patterns) == 1
+            type(self) is Rule
+            and len(patterns) == 1
             and patterns[0] is op.any
             and not since_opset
             and self._parameters == ["root"]
         )
-        self.root_ops = _root_ops(patterns[0])
+        self.root_ops = screening.root_ops(patterns[0])
         """The op types at which a match can start, or None for any."""
+        self._operand_ops = screening.operand_ops(patterns[0])
 
     def attempt(self, root: Node, matcher: Matcher) -> tuple[Match, dict[Value, Value]] | None:
         """Build the replacement for the first match at `root` that the function accepts."""
         if self._fits_any_root and not matcher.explains and not root.has_references:
             return self._attempt_anywhere(root)
+        if self._operand_ops and not matcher.explains and not _reads(root, self._operand_ops):
+            return None
         start = Match({"root": root}, ())
         if root.graph.opsets.get("", 0) < self._since_opset:
             matcher.miss(start, lambda: f"the rule needs opset {self._since_opset}")
@@ -74,13 +79,22 @@ class Rule:
                 name: match.bindings.get(name) for name in self._parameters
             }
             replacements = _paired(self._build(Builder(root.graph), **arguments), roots)
+            reason: str | None = "the rule's function declines"
             if replacements and not _makes_cycle(replacements, first_new):
-                return match, replacements
+                reason = self._objection(replacements, first_new, matcher.analyses)
+                if reason is None:
+                    return match, replacements
             if journal.position != position:
                 journal.rollback(position)
             if matcher.explains:
                 done = Match(match.bindings, (*match.nodes, root))
-                matcher.miss(done, lambda: "the pattern matches, but the rule's function declines")
+                matcher.miss(done, lambda: f"the pattern matches, but {reason}")  # noqa: B023
+        return None
+
+    def _objection(
+        self, replacements: Mapping[Value, Value], first_new: int, analyses: dict[Any, Any]
+    ) -> str | None:
+        """For a subclass: why replacements that are built, with ids past `first_new`, are wrong."""
         return None
 
     def _attempt_anywhere(self, root: Node) -> tuple[Match, dict[Value, Value]] | None:
@@ -94,6 +108,9 @@ class Rule:
         if module.journal.position != position:
             module.journal.rollback(position)
         return None
+
+    def _can_occur(self, present: set[str]) -> bool:
+        return all(screening.can_occur(pattern, present) for pattern in self._patterns)
 
     def explain(self, root: Node) -> str:
         """Why this rule does not apply at `root`, going by the match that got furthest."""
@@ -144,16 +161,12 @@ def rule(
     )
 
 
-def _root_ops(pattern: Pattern) -> frozenset[str] | None:
-    if isinstance(pattern, Guarded):
-        return _root_ops(pattern.inner)
-    if isinstance(pattern, AnyOf):
-        options = [_root_ops(option) for option in pattern.alternatives]
-        return None if None in options else frozenset().union(*filter(None, options))
-    if not isinstance(pattern, Op) or not pattern.op_types:
-        return None
-    is_product = pattern.chain is not None and pattern.chain[0] == "Mul"
-    return frozenset({"Mul", "Div"} if is_product else pattern.op_types)
+def _reads(node: Node, op_types: frozenset[str]) -> bool:
+    """Whether one of these ops computes an operand of `node`."""
+    for value in node.inputs:
+        if value is not None and (source := value.producer) and source.op_type in op_types:
+            return True
+    return False
 
 
 def _nodes_after(match: Match, pattern: Pattern) -> list[Node]:

@@ -13,6 +13,8 @@ from protos import normalized
 from random_graphs import SIZES, random_feeds, random_model
 
 RUNTIME = Runtime(threads=1)
+# Plain `optimize` leaves out the rewrites that other runtimes do not take.
+PIPELINES = ("optimize", "optimize", "repeat(simplify, fuse)")
 
 
 def real_runs(model, seed):
@@ -68,14 +70,15 @@ def check_graph(seed):
     for sizes, _, _, tensors in runs:
         check_inference(sizes, tensors)
 
+    pipeline = PIPELINES[seed % len(PIPELINES)]
     start, original = model.journal.position, model.to_proto().SerializeToString()
     with warnings.catch_warnings(action="error", category=onnxpass.OnnxpassWarning):
         warnings.filterwarnings("ignore", "attention was fused")
-        onnxpass.run(model, "optimize", verify=False)
+        onnxpass.run(model, pipeline, verify=False)
         optimized = model.to_proto()
-        assert onnxpass.optimize(optimized, verify=False) == optimized, (
-            "a second optimize changed it"
-        )
+        again = onnxpass.load(optimized)
+        onnxpass.run(again, pipeline, verify=False)
+        assert again.to_proto() == optimized, "a second run changed it"
     runner = Runner(model, RUNTIME)
     for sizes, feeds, outputs, tensors in runs:
         if "Attention" in model.op_counts() and not all(a.size for a in feeds.values()):

@@ -3,41 +3,65 @@ import onnx
 import pytest
 
 import onnxpass
+from generated_checks import session
 from onnxpass.testing import assert_rewrites, assert_unchanged, parse_model
 from rule_cases import build, case, check, table
 
 X = "float[N,M,4] x"
 STATIC = "float[N,6,4] x"
+NCHW = "float[N,4,6,6] x"
+LAST = "l = Transpose<perm=[0,2,3,1]>(x) "
+FIRST = "Transpose<perm=[0,3,1,2]>(%s) "
 
 
 @table(
-    case("identity", X, "a = Identity(x) y = Abs(a)", "Abs"),
+    case("identity", X, "a = Identity(x) y = Abs(a)", "remove_identity: Abs"),
     case("identity that names an output", X, "y = Identity(x)", None),
-    case("same shape", X, "a = Reshape(x, [0, 0, 4]) y = Abs(a)", "Abs"),
+    case("same shape", X, "a = Reshape(x, [0, 0, 4]) y = Abs(a)", "remove_same_shape: Abs"),
     case("other shape", X, "y = Reshape(x, [0, 0, 2, 2])", None),
-    case("whole slice", X, "a = Slice(x, [0], [9], [2]) y = Abs(a)", "Abs"),
+    case("whole slice", X, "a = Slice(x, [0], [9], [2]) y = Abs(a)", "remove_whole_slice: Abs"),
     case("reversing slice", X, "y = Slice(x, [-1], [-9], [2], [-1])", None),
     case("slice that may cut", X, "y = Slice(x, [0], [1000], [1])", None),
-    case("whole gather", X, "a = Gather<axis=2>(x, [0, 1, 2, 3]) y = Abs(a)", "Abs"),
+    case(
+        "whole gather",
+        X,
+        "a = Gather<axis=2>(x, [0, 1, 2, 3]) y = Abs(a)",
+        "remove_whole_gather: Abs",
+    ),
     case("shuffling gather", X, "y = Gather<axis=2>(x, [1, 0, 2, 3])", None),
-    case("empty pad", X, "a = Pad(x, [0, 0, 0, 0, 0, 0]) y = Abs(a)", "Abs"),
+    case("empty pad", X, "a = Pad(x, [0, 0, 0, 0, 0, 0]) y = Abs(a)", "remove_empty_pad: Abs"),
     case("shifting pad", X, "y = Pad(x, [0, 0, 1, 0, 0, -1])", None),
-    case("single concat", X, "a = Concat<axis=0>(x) y = Abs(a)", "Abs"),
-    case("dropout", X, "a = Dropout(x) y = Abs(a)", "Abs"),
-    case("unit average pool", STATIC, "a = AveragePool<kernel_shape=[1]>(x) y = Abs(a)", "Abs"),
+    case("single concat", X, "a = Concat<axis=0>(x) y = Abs(a)", "remove_single_part: Abs"),
+    case("dropout", X, "a = Dropout(x) y = Abs(a)", "remove_dropout: Abs"),
+    case(
+        "unit average pool",
+        STATIC,
+        "a = AveragePool<kernel_shape=[1]>(x) y = Abs(a)",
+        "remove_unit_pool: Abs",
+    ),
     case("strided unit pool", STATIC, "y = AveragePool<kernel_shape=[1], strides=[2]>(x)", None),
-    case("unit reduction", "float[N,1] x", "a = ReduceSum(x, [1]) y = Abs(a)", "Abs"),
+    case(
+        "unit reduction",
+        "float[N,1] x",
+        "a = ReduceSum(x, [1]) y = Abs(a)",
+        "remove_unit_reduction: Abs",
+    ),
     case("unit norm", "float[N,1] x", "y = ReduceL2(x, [1])", None),
-    case("max of equals", X, "a = Max(x, x) y = Abs(a)", "Abs"),
-    case("repeated relu", X, "a = Relu(x) y = Relu(a)", "Relu"),
+    case("max of equals", X, "a = Max(x, x) y = Abs(a)", "remove_choice_of_equals: Abs"),
+    case("repeated relu", X, "a = Relu(x) y = Relu(a)", "remove_repetition: Relu"),
     case("repeated sigmoid", X, "a = Sigmoid(x) y = Sigmoid(a)", None),
-    case("double negation", X, "a = Neg(x) b = Neg(a) y = Abs(b)", "Abs"),
-    case("times one", X, "a = Mul($1, x) y = Abs(a)", "Abs"),
+    case("double negation", X, "a = Neg(x) b = Neg(a) y = Abs(b)", "remove_double_negation: Abs"),
+    case("times one", X, "a = Mul($1, x) y = Abs(a)", "remove_neutral_operand: Abs"),
     case("one over", X, "y = Div($1, x)", None),
     case("plus zero before a division", X, "a = Add(x, $0) y = Reciprocal(a)", None),
-    case("infinite bound", X, "a = Max(x, $-inf) y = Abs(a)", "Abs"),
+    case("infinite bound", X, "a = Max(x, $-inf) y = Abs(a)", "remove_infinite_bound: Abs"),
     case("wrong infinity", X, "y = Min(x, $-inf)", None),
-    case("common subexpression", X, "a = Exp(x) b = Exp(x) y = Sub(a, b)", "Exp Sub"),
+    case(
+        "common subexpression",
+        X,
+        "a = Exp(x) b = Exp(x) y = Sub(a, b)",
+        "merge_common_subexpression: Exp Sub",
+    ),
     case("other attribute", X, "a = Elu(x) b = Elu<alpha=2.0>(x) y = Sub(a, b)", None),
 )
 def test_needless_nodes(inputs, body, after, opset):
@@ -45,17 +69,37 @@ def test_needless_nodes(inputs, body, after, opset):
 
 
 @table(
-    case("same type", X, "a = Cast<to=1>(x) y = Abs(a)", "Abs"),
-    case("through a wider type", X, "a = Cast<to=11>(x) b = Cast<to=1>(a) y = Abs(b)", "Abs"),
+    case("same type", X, "a = Cast<to=1>(x) y = Abs(a)", "remove_same_type_cast: Abs"),
+    case(
+        "through a wider type",
+        X,
+        "a = Cast<to=11>(x) b = Cast<to=1>(a) y = Abs(b)",
+        "merge_casts: Abs",
+    ),
     case("through a narrower type", X, "a = Cast<to=10>(x) y = Cast<to=1>(a)", None),
-    case("int32 through int64", "int32[N] x", "a = Cast<to=7>(x) y = Cast<to=1>(a)", "Cast"),
+    case(
+        "int32 through int64",
+        "int32[N] x",
+        "a = Cast<to=7>(x) y = Cast<to=1>(a)",
+        "merge_casts: Cast",
+    ),
     case("int32 through float", "int32[N] x", "a = Cast<to=1>(x) y = Cast<to=7>(a)", None),
     case("signed through unsigned", "int8[N] x", "a = Cast<to=4>(x) y = Cast<to=6>(a)", None),
-    case("cast like", "int32[N] x, float[N] f", "y = CastLike(x, f)", "Cast"),
-    case("negated choice", "bool[N] c, float[N] x", "n = Not(c) y = Where(n, x, $2)", "Where"),
-    case("plus a negation", "float[N] x, float[N] w", "n = Neg(w) y = Add(n, x)", "Sub"),
+    case("cast like", "int32[N] x, float[N] f", "y = CastLike(x, f)", "cast_to_known_type: Cast"),
+    case(
+        "negated choice",
+        "bool[N] c, float[N] x",
+        "n = Not(c) y = Where(n, x, $2)",
+        "swap_negated_choice: Where",
+    ),
+    case(
+        "plus a negation",
+        "float[N] x, float[N] w",
+        "n = Neg(w) y = Add(n, x)",
+        "absorb_negation: Sub",
+    ),
     case("negation minus", "float[N] x, float[N] w", "n = Neg(w) y = Sub(n, x)", None),
-    case("relu and clip", X, "a = Relu(x) y = Clip(a, $-1, $0.5)", "Clip"),
+    case("relu and clip", X, "a = Relu(x) y = Clip(a, $-1, $0.5)", "merge_clips: Clip"),
     case("disjoint clips", X, "a = Clip(x, $1, $2) y = Clip(a, $-2, $-1)", None),
 )
 def test_casts_and_algebra(inputs, body, after, opset):
@@ -67,13 +111,13 @@ def test_casts_and_algebra(inputs, body, after, opset):
         "copied sizes",
         X,
         "s = Shape<end=2>(x) t = Concat<axis=0>(s, [2, 2]) y = Reshape(x, t)",
-        "Reshape",
+        "make_target_constant: Reshape",
     ),
     case(
         "exporter's view",
         X,
         "s = Shape(x) g = Gather(s, #0) u = Unsqueeze(g, [0]) t = Concat<axis=0>(u, [-1]) y = Reshape(x, t)",
-        "Reshape",
+        "make_target_constant: Reshape",
     ),
     case(
         "a -1 would fail on an empty batch",
@@ -91,42 +135,56 @@ def test_casts_and_algebra(inputs, body, after, opset):
         "one size spelled twice",
         X,
         "e = Exp(x) a = Shape<end=1>(e) s = Shape(x) b = Slice(s, [0], [1]) y = Add(a, b)",
-        "Shape Add",
+        "reuse_equal_shape_value read_sizes_at_source: Shape Add",
     ),
     case(
         "unnamed sizes", "float[?] x, float[?] w", "a = Shape(x) b = Shape(w) y = Add(a, b)", None
     ),
-    case("shape of a later tensor", X, "e = Exp(x) y = Shape(e)", "Shape", 11),
+    case(
+        "shape of a tensor that was made earlier",
+        X,
+        "c = Concat<axis=1>(x, x) e = Exp(c) y = Shape(e)",
+        "measure_earlier: Concat Shape",
+    ),
+    case(
+        "pick a scalar from a concat",
+        "float[N] x, float[M] w",
+        "a = Size(x) b = Size(w) p = Mul(a, b) u = Unsqueeze(p, [0]) z = Concat<axis=0>(u, [3]) y = Gather(z, #0)",
+        "pick_from_concat: Size Size Mul Unsqueeze Concat",
+    ),
+    case(
+        "shape of a later tensor", X, "e = Exp(x) y = Shape(e)", "read_sizes_at_source: Shape", 11
+    ),
     case(
         "scalar that gets an axis",
         X,
         "s = Shape(x) g = Gather(s, #1) y = Unsqueeze<axes=[0]>(g)",
-        "Shape Gather",
+        "gather_as_vector: Shape Gather",
         11,
     ),
     case(
         "pick from a concat",
         "float[N] x, float[M] w",
         "a = Shape(x) b = Shape(w) p = Mul(a, b) c = Concat<axis=0>(a, p) g = Gather(c, [1]) y = Neg(g)",
-        "Shape Shape Mul Neg",
+        "reuse_equal_shape_value: Shape Shape Mul Neg",
     ),
     case(
         "PyTorch's pads",
         "float[N] x",
         "n = Shape(x) c = Concat<axis=0>([0], n, [0, 0]) r = Reshape(c, [-1, 2]) t = Transpose(r) p = Reshape(t, [-1]) y = Neg(p)",
-        "Shape Concat Neg",
+        "reuse_equal_shape_value: Shape Concat Neg",
     ),
     case(
         "expand to own sizes",
         "float[N,1] x",
         "n = Shape<end=1>(x) t = Concat<axis=0>(n, [3]) y = Expand(x, t)",
-        "Expand",
+        "make_expansion_constant: Expand",
     ),
     case(
         "expand left to broadcasting",
         "float[N,1] x, float[N,3] w",
         "e = Expand(x, [1, 3]) a = Exp(e) b = Add(a, w) y = Mul(b, a)",
-        "Exp Add Mul",
+        "leave_to_broadcasting: Exp Add Mul",
     ),
     case(
         "expand that gives the shape",
@@ -138,7 +196,7 @@ def test_casts_and_algebra(inputs, body, after, opset):
         "filled like the other operand",
         X,
         "s = Shape(x) f = ConstantOfShape<value=float[1]{2}>(s) y = Mul(x, f)",
-        "Mul",
+        "leave_to_broadcasting: Mul",
     ),
 )
 def test_shape_arithmetic(inputs, body, after, opset):
@@ -149,23 +207,43 @@ HEADS = "s = Shape<start=2, end=3>(x) t = Concat<axis=0>([-1], s, [4]) r = Resha
 
 
 @table(
-    case("two unsqueezes", X, "a = Unsqueeze(x, [1]) y = Unsqueeze(a, [-1])", "Unsqueeze"),
-    case("there and back", X, "a = Unsqueeze(x, [1]) b = Squeeze(a, [1]) y = Abs(b)", "Abs"),
-    case("two reshapes", STATIC, "a = Reshape(x, [0, 24]) y = Reshape(a, [0, 2, 12])", "Reshape"),
+    case(
+        "two unsqueezes",
+        X,
+        "a = Unsqueeze(x, [1]) y = Unsqueeze(a, [-1])",
+        "merge_reshapes: Unsqueeze",
+    ),
+    case(
+        "there and back",
+        X,
+        "a = Unsqueeze(x, [1]) b = Squeeze(a, [1]) y = Abs(b)",
+        "merge_reshapes: Abs",
+    ),
+    case(
+        "two reshapes",
+        STATIC,
+        "a = Reshape(x, [0, 24]) y = Reshape(a, [0, 2, 12])",
+        "merge_reshapes: Reshape",
+    ),
     case(
         "a 0 copies from the inner reshape",
         X,
         "a = Reshape(x, [-1, 2]) y = Reshape(a, [0, 1, 2])",
-        "Reshape",
+        "merge_reshapes: Reshape",
     ),
     case(
         "transpose of a unit axis",
         "float[N,1,4] x",
         "a = Transpose<perm=[1,0,2]>(x) y = Squeeze(a, [0])",
-        "Squeeze",
+        "merge_reshapes: Squeeze",
     ),
     case("real transpose", STATIC, "a = Transpose<perm=[0,2,1]>(x) y = Reshape(a, [0, 24])", None),
-    case("joined, moved and parted", "float[N,3,M,4] x", HEADS % "[0,2,1]", "Transpose"),
+    case(
+        "joined, moved and parted",
+        "float[N,3,M,4] x",
+        HEADS % "[0,2,1]",
+        "transpose_without_reshaping: Transpose",
+    ),
     case(
         "parted otherwise",
         "float[2,3,4] x",
@@ -176,27 +254,93 @@ HEADS = "s = Shape<start=2, end=3>(x) t = Concat<axis=0>([-1], s, [4]) r = Resha
         "two transposes",
         X,
         "a = Transpose<perm=[1,0,2]>(x) y = Transpose<perm=[0,2,1]>(a)",
-        "Transpose",
+        "merge_transposes: Transpose",
     ),
     case(
         "transposes meet",
         STATIC,
         "a = Transpose<perm=[0,2,1]>(x) s = Sigmoid(a) m = Mul(a, s) b = Add(m, W(6)) y = Transpose<perm=[0,2,1]>(b)",
-        "Sigmoid Mul Add",
+        "move_transpose_down: Sigmoid Mul Add",
     ),
     case(
         "across concat, pad and slice",
         STATIC,
         "a = Transpose<perm=[2,0,1]>(x) c = Concat<axis=0>(a, a) p = Pad(c, [1, 0, 0, 0, 0, 2]) s = Slice(p, [1], [5], [2]) r = ReduceMax(s, [0]) y = Transpose<perm=[1,2,0]>(r)",
-        "Concat Pad Slice ReduceMax",
+        "move_transpose_down: Concat Pad Slice ReduceMax",
     ),
     case(
         "an inner value is needed",
         STATIC,
         "a = Transpose<perm=[0,2,1]>(x) z = Exp(a) y = Transpose<perm=[0,2,1]>(z)",
-        "Exp Transpose",
+        "move_transpose_down: Exp Transpose",
     ),
     case("nothing to meet", STATIC, "z = Exp(x) y = Transpose<perm=[0,2,1]>(z)", None),
+    case(
+        "idle transpose",
+        X,
+        "a = Transpose<perm=[0,1,2]>(x) y = Abs(a)",
+        "remove_identity_transpose: Abs",
+    ),
+    case(
+        "a transpose meets a constant",
+        "float[N,4,1] x",
+        "m = Mul(x, W(1, 4, 6)) c = Concat<axis=0>(m, W(2, 4, 6)) y = Transpose<perm=[0,2,1]>(c)",
+        "move_transpose_up: Transpose Mul Concat",
+    ),
+    case(
+        "softmax of the last axis",
+        NCHW,
+        LAST + "s = Softmax<axis=-1>(l) y = " + FIRST % "s",
+        "move_transpose_down: Softmax",
+    ),
+    case(
+        "one transpose is not worth a slower softmax",
+        NCHW + ", float[N,4,6,6] w",
+        LAST + "k = Transpose<perm=[0,2,3,1]>(w) s = Softmax<axis=-1>(l) y = Add(s, k)",
+        None,
+    ),
+    case(
+        "residual block",
+        NCHW,
+        LAST + "r = PRelu(l, W(4)) f = " + FIRST % "r" + "c = Conv(f, W(4, 4, 1, 1)) "
+        "t = Transpose<perm=[0,2,3,1]>(c) a = Add(t, r) y = " + FIRST % "a",
+        "move_transpose_down: PRelu Conv Add",
+    ),
+    case(
+        "pooling head",
+        NCHW,
+        LAST + "r = Relu(l) y = ReduceMean<keepdims=0>(r, [1, -2])",
+        "move_transpose_down: Relu ReduceMean",
+    ),
+    case(
+        "the axes that remain are swapped", NCHW, LAST + "y = ReduceSum<keepdims=0>(l, [1])", None
+    ),
+    case(
+        "split into two outputs",
+        NCHW,
+        LAST + "a, b = Split<axis=-1>(l, [1, 3]) y = " + FIRST % "a" + "z = " + FIRST % "b",
+        "move_transpose_down: Split",
+    ),
+    case(
+        "resize and tile",
+        NCHW,
+        LAST + "k = Constant<value_floats=[1.,2.,3.,1.]>() r = Resize(l, , k) "
+        "t = Tile(r, [1, 2, 1, 3]) y = " + FIRST % "t",
+        "move_transpose_down: Resize Tile",
+    ),
+    case(
+        "quantized by channel",
+        NCHW,
+        LAST + "s = Identity(P(4)) q = QuantizeLinear<axis=-1>(l, s) "
+        "d = DequantizeLinear<axis=3>(q, s) y = " + FIRST % "d",
+        "move_transpose_down: QuantizeLinear DequantizeLinear",
+    ),
+    case(
+        "a normalization minds the layout",
+        NCHW,
+        LAST + "n = LayerNormalization(l, W(4)) y = " + FIRST % "n",
+        None,
+    ),
     case(
         "an old softmax minds the layout",
         STATIC,
@@ -214,13 +358,13 @@ def test_layout(inputs, body, after, opset):
         "slices of two axes",
         X,
         "a = Slice(x, [1], [3], [1]) y = Slice(a, [-2], [9], [-1])",
-        "Slice",
+        "merge_slices: Slice",
     ),
     case(
         "slices of one axis",
         X,
         "a = Slice(x, [1], [9], [1], [2]) y = Slice(a, [1], [3], [-2])",
-        "Slice",
+        "merge_slices: Slice",
     ),
     case(
         "the second counts from the end",
@@ -232,17 +376,22 @@ def test_layout(inputs, body, after, opset):
         "slices that share out",
         STATIC,
         "y = Slice(x, [0], [2], [1]) z = Slice(x, [2], [99], [-2])",
-        "Split",
+        "slices_to_split: Split",
     ),
     case(
         "slices with a gap", STATIC, "y = Slice(x, [0], [2], [1]) z = Slice(x, [3], [6], [1])", None
     ),
-    case("slice and squeeze", STATIC, "a = Slice(x, [-1], [6], [1]) y = Squeeze(a, [1])", "Gather"),
+    case(
+        "slice and squeeze",
+        STATIC,
+        "a = Slice(x, [-1], [6], [1]) y = Squeeze(a, [1])",
+        "slice_to_gather: Gather",
+    ),
     case(
         "slice undoes concat",
         "float[N,2] x, float[N,3] w",
         "c = Concat<axis=1>(x, w) s = Slice(c, [2], [5], [1]) y = Abs(s)",
-        "Abs",
+        "slice_undoes_concat: Abs",
     ),
     case(
         "slice across parts",
@@ -254,14 +403,14 @@ def test_layout(inputs, body, after, opset):
         "nested concats",
         X,
         "e = Exp(x) a = Concat<axis=1>(x, e) y = Concat<axis=-2>(e, a)",
-        "Exp Concat",
+        "simplify_concat: Exp Concat",
     ),
     case("concats of two axes", X, "a = Concat<axis=1>(x, x) y = Concat<axis=0>(a, a)", None),
     case(
         "concat undoes split",
         STATIC,
         "a, b = Split<axis=1>(x, [2, 4]) c = Concat<axis=1>(a, b) y = Abs(c)",
-        "Abs",
+        "simplify_concat: Abs",
     ),
     case(
         "concat swaps the parts",
@@ -273,19 +422,19 @@ def test_layout(inputs, body, after, opset):
         "item of a new sequence",
         X,
         "e = Exp(x) s = SequenceConstruct(x, e) a = SequenceAt(s, #-1) y = Abs(a)",
-        "Exp Abs",
+        "pick_from_sequence: Exp Abs",
     ),
     case(
         "concat of a new sequence",
         X,
         "e = Exp(x) s = SequenceConstruct(x, e) a = ConcatFromSequence<axis=1>(s) y = Reshape(a, [-1])",
-        "Exp Concat Reshape",
+        "concat_without_sequence: Exp Concat Reshape",
     ),
     case(
         "uneven chunks",
         STATIC,
         "s = SplitToSequence<axis=1>(x, #4) a = SequenceAt(s, #1) y = Reshape(a, [-1])",
-        "Split Reshape",
+        "split_without_sequence: Split Reshape",
     ),
     case(
         "chunks of an unknown size",
@@ -299,25 +448,57 @@ def test_cutting_and_joining(inputs, body, after, opset):
 
 
 @table(
-    case("constants", X, "a = Sqrt(P(4)) y = Add(x, a)", "Add"),
-    case("static shape", STATIC, "s = Shape<start=2>(x) f = Cast<to=1>(s) y = Add(x, f)", "Add"),
+    case(
+        "constant node", X, "k = Constant<value_float=2.0>() y = Add(x, k)", "store_constant: Add"
+    ),
+    case("constants", X, "a = Sqrt(P(4)) y = Add(x, a)", "fold_constant: Add"),
+    case(
+        "static shape",
+        STATIC,
+        "s = Shape<start=2>(x) f = Cast<to=1>(s) y = Add(x, f)",
+        "fold_constant: Add",
+    ),
     case("too large", X, "e = Expand($2, [1000, 4]) y = MatMul(e, P(4, 1)) z = Abs(x)", None),
     case("random", X, "r = RandomUniformLike(P(4)) y = Add(x, r)", None),
     case(
         "a shared weight is not copied",
         "float[N,40] x",
         "w = Identity(W(40, 40)) t = Transpose(w) a = MatMul(x, w) y = MatMul(a, t)",
-        "Transpose MatMul MatMul",
+        "remove_identity: Transpose MatMul MatMul",
     ),
     case(
         "known branch",
         X,
         "c = Less(#1, #2) y = If(c) <then_branch = t () => (float[N,M,4] a) { a = Exp(x) }, else_branch = e () => (float[N,M,4] b) { b = Abs(x) }>",
-        "Exp",
+        "inline_known_branch: Exp",
     ),
 )
 def test_folding(inputs, body, after, opset):
     check("fold_constants", inputs, body, after, opset)
+
+
+@pytest.mark.parametrize("pipeline", ["fold_constants", "optimize"])
+def test_a_known_branch_under_an_output_of_another_rank(pipeline):
+    # onnx's checker takes this, because the branches differ in rank.
+    text = """g (float[3,4] x) => (float y) <bool known = {1}> {
+      y = If(known) <then_branch = t () => (float[3,4] a) { a = Neg(x) },
+                     else_branch = e () => (float b) { b = ReduceSum<keepdims = 0>(x) }> }"""
+    model = assert_rewrites(pipeline, text, ["Neg"])
+    assert str(model.graph.outputs[0].type) == "float32[3, 4]"
+
+
+@pytest.mark.parametrize(
+    "tail", ["y = Mul(x, d)", "e = Abs(d) y = Mul(x, e)", "e = Expand(d, [2000]) y = Mul(x, e)"]
+)
+def test_a_chain_of_float16_constants_is_rounded_once(tail):
+    # 2048 + 1 is no float16, but onnxruntime hands it on as a float32.
+    chain = "a = Cast<to=10>($2048) b = Cast<to=10>($1) c = Add(a, b) d = Sub(c, a) "
+    model = build("float16[1] x", chain + tail)
+    feeds = {"x": np.float16([3])}
+    expected = session(model.to_proto())(feeds)
+    onnxpass.run(model, "fold_constants", verify=False)
+    assert not model.op_counts().keys() & {"Abs", "Add", "Cast", "Sub"}
+    np.testing.assert_array_equal(session(model.to_proto())(feeds), expected)
 
 
 def test_a_constant_loop_that_never_ends_is_left_alone():

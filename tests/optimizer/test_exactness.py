@@ -5,7 +5,6 @@ import pytest
 
 import onnxpass
 from generated_checks import session
-from onnxpass import Tensor
 from onnxpass.testing import assert_unchanged, parse_model
 from onnxpass_passes import fuse
 from onnxpass_passes.common.exactness import RoundingRule
@@ -208,14 +207,14 @@ def test_fusions_that_keep_every_bit_are_the_only_ones_that_do_not_ask():
 def test_learned_constants_are_told_from_chosen_ones(dtype):
     generator = np.random.default_rng(0)
     for scale in (0.02, 1):
-        assert is_learned(Tensor((scale * generator.standard_normal(16)).astype(dtype)))
+        assert is_learned((scale * generator.standard_normal(16)).astype(dtype))
     for chosen in (np.arange(64), np.full(9, 1 / 9), np.arange(40) / 4, [np.pi, np.e, 0, 1]):
-        assert not is_learned(Tensor(np.asarray(chosen, dtype)))
+        assert not is_learned(np.asarray(chosen, dtype))
 
 
 def test_fractions_and_decimals_are_chosen():
     fractions = [160 / 441, 1 / 255, 640 / 427, 1 / 3, 0.299, 0.587, 0.114, 1e-5, 0.04472]
-    assert not is_learned(Tensor(np.float32(fractions)))
+    assert not is_learned(np.float32(fractions))
 
 
 def test_a_long_chain_is_no_problem():

@@ -5,7 +5,7 @@ import onnxpass
 from networks import attention, rotary
 from onnxpass import Runner, Tolerance
 from onnxpass.testing import assert_rewrites, assert_unchanged
-from rule_cases import build, case, check, table
+from rule_cases import assert_fired, build, case, check, table
 
 IMAGE = "float[N,4,6,6] x"
 ROWS = "float[N,M,4] x"
@@ -13,18 +13,23 @@ NORM = "BatchNormalization(%s, W(4), W(4), W(4), P(4))"
 
 
 @table(
-    case("batch norm after conv", IMAGE, "c = Conv(x, W(4, 4, 3, 3)) y = " + NORM % "c", "Conv"),
+    case(
+        "batch norm after conv",
+        IMAGE,
+        "c = Conv(x, W(4, 4, 3, 3)) y = " + NORM % "c",
+        "fold_into_layer_before: Conv",
+    ),
     case(
         "after a grouped transposed conv",
         IMAGE,
         "c = ConvTranspose<group=2>(x, W(4, 2, 2, 2)) y = " + NORM % "c",
-        "ConvTranspose",
+        "fold_into_layer_before: ConvTranspose",
     ),
     case(
         "batch norm before conv",
         IMAGE,
         "n = " + NORM % "x" + " y = Conv<group=2>(n, W(6, 2, 3, 3))",
-        "Conv",
+        "fold_into_layers_after: Conv",
     ),
     case(
         "shift before a padded conv",
@@ -36,13 +41,13 @@ NORM = "BatchNormalization(%s, W(4), W(4), W(4), P(4))"
         "scale before a padded conv",
         IMAGE,
         "m = Mul(x, $3) a = Add(m, $2) y = Conv<pads=[1,1,1,1]>(a, W(4, 4, 3, 3))",
-        "Add Conv",
+        "fold_into_layers_after: Add Conv",
     ),
     case(
         "by channel",
         IMAGE,
         "c = Conv(x, W(4, 4, 3, 3)) m = Mul(c, W(4, 1, 1)) y = Sub(W(1, 4, 1, 1), m)",
-        "Conv",
+        "fold_into_layer_before: Conv",
     ),
     case("by column", IMAGE, "c = Conv(x, W(4, 4, 3, 3)) y = Mul(c, W(4))", None),
     case("result needed elsewhere", IMAGE, "z = Conv(x, W(4, 4, 3, 3)) y = Mul(z, $2)", None),
@@ -50,7 +55,7 @@ NORM = "BatchNormalization(%s, W(4), W(4), W(4), P(4))"
         "through a relu",
         IMAGE,
         "c = Conv(x, W(4, 4, 3, 3)) r = Relu(c) y = Mul(r, $2)",
-        "Conv Relu",
+        "fold_into_layer_before: Conv Relu",
     ),
     case(
         "negative through a relu",
@@ -58,16 +63,37 @@ NORM = "BatchNormalization(%s, W(4), W(4), W(4), P(4))"
         "c = Conv(x, W(4, 4, 3, 3)) r = Relu(c) y = Mul(r, $-2)",
         None,
     ),
-    case("matmul", ROWS, "m = MatMul(x, W(4, 3)) a = Add(m, W(3)) y = Div(a, W(3))", "MatMul Add"),
-    case("scalings in a row", ROWS, "a = Mul(x, $2) b = Add(a, $1) y = Mul(b, $3)", "Mul Add"),
+    case(
+        "matmul",
+        ROWS,
+        "m = MatMul(x, W(4, 3)) a = Add(m, W(3)) y = Div(a, W(3))",
+        "fold_into_layer_before: MatMul Add",
+    ),
+    case(
+        "scalings in a row",
+        ROWS,
+        "a = Mul(x, $2) b = Add(a, $1) y = Mul(b, $3)",
+        "merge_scalings: Mul Add",
+    ),
     case("a tiny shift survives", ROWS, "a = Sub($1, x) y = Add(a, $1e-12)", None),
     case(
         "both factors of a product",
         "float[N,3,3] x, float[N,3,3] w",
         "a = Mul(x, $2) b = Mul(w, $3) y = MatMul(a, b)",
-        "Mul MatMul",
+        "merge_factors_of_product: Mul MatMul",
     ),
-    case("gemm", "float[N,4] x", "m = MatMul(x, W(4, 3)) y = Add(W(3), m)", "Gemm"),
+    case(
+        "gemm",
+        "float[N,4] x",
+        "m = MatMul(x, W(4, 3)) y = Add(W(3), m)",
+        "fold_into_layer_before: Gemm",
+    ),
+    case(
+        "computed bias",
+        "float[N,4] x, float[3] w",
+        "m = MatMul(x, W(4, 3)) y = Add(m, w)",
+        "fuse_bias_into_gemm: Gemm",
+    ),
     case(
         "bias that widens",
         "float[1,4] x, float[N,3] w",
@@ -78,15 +104,20 @@ NORM = "BatchNormalization(%s, W(4), W(4), W(4), P(4))"
         "transposed operand",
         "float[N,4] x, float[M,4] w",
         "t = Transpose(w) y = MatMul(x, t)",
-        "Gemm",
+        "fuse_transpose_into_gemm: Gemm",
     ),
     case(
         "pad",
         IMAGE,
         "p = Pad(x, [0, 0, 1, 2, 0, 0, 0, 1]) y = Conv<pads=[1,0,1,0]>(p, W(4, 4, 3, 3))",
-        "Conv",
+        "fuse_pad: Conv",
     ),
-    case("pad with axes", IMAGE, "p = Pad(x, [1, 2], $0, [-1]) y = Conv(p, W(4, 4, 3, 3))", "Conv"),
+    case(
+        "pad with axes",
+        IMAGE,
+        "p = Pad(x, [1, 2], $0, [-1]) y = Conv(p, W(4, 4, 3, 3))",
+        "fuse_pad: Conv",
+    ),
     case(
         "pad with ones",
         IMAGE,
@@ -103,7 +134,7 @@ NORM = "BatchNormalization(%s, W(4), W(4), W(4), P(4))"
         "pad before a mean",
         IMAGE,
         "p = Pad(x, [0, 0, 1, 1, 0, 0, 1, 1]) y = AveragePool<kernel_shape=[3,3]>(p)",
-        "AveragePool",
+        "fuse_pad: AveragePool",
     ),
     case(
         "pad before a mean whose window overhangs",
@@ -143,24 +174,61 @@ RMS = "p = Pow(x, $%s) v = ReduceMean(p, [-1]) e = Add(v, $1e-5) s = Sqrt(e) r =
 
 
 @table(
-    case("hard swish", ROWS, SWISH % 6, "HardSigmoid Mul", 13),
-    case("hard swish as one op", ROWS, SWISH % 6, "HardSwish"),
+    case(
+        "hard swish",
+        ROWS,
+        SWISH % 6,
+        "fuse_hard_sigmoid fold_into_hard_sigmoid: HardSigmoid Mul",
+        13,
+    ),
+    case(
+        "hard swish as one op",
+        ROWS,
+        SWISH % 6,
+        "fuse_hard_sigmoid fold_into_hard_sigmoid fuse_hard_swish: HardSwish",
+    ),
     case("another ceiling", ROWS, SWISH % 5, None),
-    case("gelu", ROWS, GELU % 0.5, "Gelu", 20),
+    case("gelu", ROWS, GELU % 0.5, "fuse_gelu: Gelu", 20),
     case("gelu before its opset", ROWS, GELU % 0.5, None, 19),
     case("nearly gelu", ROWS, GELU % 0.51, None, 20),
-    case("tanh gelu", ROWS, TANH % 0.044715, "Gelu", 20),
+    case("tanh gelu", ROWS, TANH % 0.044715, "fuse_tanh_gelu: Gelu", 20),
     case("nearly tanh gelu", ROWS, TANH % 0.045, None, 20),
-    case("mean", ROWS, "s = ReduceSum(x, [2]) y = Mul(s, $0.25)", "ReduceMean"),
+    case("mean", ROWS, "s = ReduceSum(x, [2]) y = Mul(s, $0.25)", "fuse_mean: ReduceMean"),
     case("not the count", ROWS, "s = ReduceSum(x, [1]) y = Mul(s, $0.25)", None),
-    case("softmax", "float[N,3,4] x", SOFTMAX % 1, "Softmax"),
-    case("sum over another axis", "float[N,3,4] x", SOFTMAX % 2, "ReduceMax Sub Exp ReduceSum Div"),
-    case("layer norm of PyTorch", ROWS, TORCH_NORM % (-1, 2), "LayerNormalization"),
-    case("layer norm of Keras", ROWS, KERAS_NORM % (-1, -1), "LayerNormalization"),
-    case("layer norm of Flax", ROWS, FLAX_NORM, "LayerNormalization Squeeze"),
+    case("softmax", "float[N,3,4] x", SOFTMAX % 1, "keep_reduced_axes fuse_softmax: Softmax"),
+    case(
+        "sum over another axis",
+        "float[N,3,4] x",
+        SOFTMAX % 2,
+        "keep_reduced_axes: ReduceMax Sub Exp ReduceSum Div",
+    ),
+    case(
+        "layer norm of PyTorch",
+        ROWS,
+        TORCH_NORM % (-1, 2),
+        "fuse_layer_normalization fuse_into_normalization: LayerNormalization",
+    ),
+    case(
+        "layer norm of Keras",
+        ROWS,
+        KERAS_NORM % (-1, -1),
+        "fuse_layer_normalization: LayerNormalization",
+    ),
+    case(
+        "layer norm of Flax",
+        ROWS,
+        FLAX_NORM,
+        "fuse_layer_normalization fuse_into_normalization: LayerNormalization Squeeze",
+    ),
     case("norm of a middle axis", "float[N,4,4] x", TORCH_NORM % (1, 1), None),
     case("variance of another axis", "float[N,4,4] x", TORCH_NORM % (2, 1), None),
-    case("rms norm", ROWS, RMS % 2, "RMSNormalization", 23),
+    case(
+        "rms norm",
+        ROWS,
+        RMS % 2,
+        "fuse_rms_normalization fuse_into_normalization: RMSNormalization",
+        23,
+    ),
     case("fourth power", ROWS, RMS % 4, None, 23),
 )
 def test_functions(inputs, body, after, opset):
@@ -171,11 +239,15 @@ COMPARED = "u = Unsqueeze(ids, [-1]) e = Equal(u, %s) c = Cast<to=1>(e) y = MatM
 ONE_HOT = "v = Cast<to=1>(%s) h = OneHot(ids, #3, v) y = MatMul(h, W(3, 5))"
 
 
-@pytest.mark.parametrize("body", [COMPARED % "[0, 1, 2]", ONE_HOT % "[0, 1]"])
-def test_a_one_hot_product_is_a_lookup_for_any_id(body):
+@pytest.mark.parametrize(
+    ("body", "rule"),
+    [(COMPARED % "[0, 1, 2]", "comparison_to_gather"), (ONE_HOT % "[0, 1]", "one_hot_to_gather")],
+)
+def test_a_one_hot_product_is_a_lookup_for_any_id(body, rule):
     model = assert_rewrites(
         "optimize", build("int64[N] ids", body), feeds={"ids": np.arange(-6, 6)}
     )
+    assert_fired(model, rule)
     assert "MatMul" not in model.op_counts()
 
 
@@ -191,7 +263,7 @@ def test_other_products_are_not_lookups(body):
         "into the table",
         "int64[N,M] ids",
         "g = Gather(W(9, 4), ids) a = Add(g, W(1, 1, 4)) t = Tanh(a) y = Mul(a, t)",
-        "Gather",
+        "fold_into_table: Gather",
     ),
     case(
         "differs by position",
@@ -206,7 +278,8 @@ def test_tables(inputs, body, after, opset):
 
 
 def test_rotary_embedding():
-    model = assert_rewrites("optimize", rotary())
+    model = assert_rewrites("optimize(opset=23)", rotary())
+    assert_fired(model, "fuse_rotary_embedding")
     assert model.op_counts()["RotaryEmbedding"] == 1
 
 
@@ -222,7 +295,8 @@ def test_a_rotation_whose_halves_have_other_angles_stays():
 def test_attention_treats_a_row_that_is_all_masked_as_softmax_does(options, hidden):
     model = attention(**options)
     original = Runner(model)
-    assert_rewrites("optimize", model)
+    assert_rewrites("optimize(opset=23)", model)
+    assert_fired(model, "fuse_attention")
     assert model.op_counts()["Attention"] == 1
     assert "Expand" not in {n.op_type for n in model.walk() if n.output.rank == 5}
     feeds = original.generator.generate({"B": 2, "S": 3})

@@ -25,7 +25,7 @@ from onnxpass import (
     rule,
 )
 from onnxpass.ops import Trait
-from onnxpass_passes.cleanup.branches import inline_known_branch
+from onnxpass_passes.cleanup.branches import inline_known_branch, restating_types
 from onnxpass_passes.cleanup.no_ops import remove_identity
 from onnxpass_passes.common.evaluation import Evaluator, static_bytes
 
@@ -48,15 +48,13 @@ class FoldConstants(Pass):
     def run(self, model: Model, context: Context) -> None:
         if self.max_growth < 0:
             raise UsageError(f"max_growth is a number of bytes, so it cannot be {self.max_growth}")
-        context.apply([remove_identity, *folding_rules(self.max_growth)])
+        with restating_types(model):
+            context.apply([remove_identity, *folding_rules(self.max_growth)])
 
 
-def folding_rules(max_growth: int = MAX_GROWTH, *, weights: bool = True) -> list[Rule]:
-    """The rules that fold. They remember what they have tried, so make them anew for each run.
-
-    Without `weights`, float tensors of several axes stay as they are computed.
-    """
-    folder = _Folder(max_growth, weights)
+def folding_rules(max_growth: int = MAX_GROWTH) -> list[Rule]:
+    """The rules that fold. They remember what they have tried, so make them anew for each run."""
+    folder = _Folder(max_growth)
     return [store_constant, inline_known_branch, rule(op.any)(folder.fold_constant)]
 
 
@@ -71,8 +69,8 @@ def store_constant(b: Builder, root: Node) -> Value | None:
 
 
 class _Folder:
-    def __init__(self, max_growth: int, weights: bool) -> None:
-        self._max_growth, self._weights = max_growth, weights
+    def __init__(self, max_growth: int) -> None:
+        self._max_growth = max_growth
         self._evaluator = Evaluator()
         self._deferred: set[Node] = set()
         """Nodes that are constant but stay, as too large or no tensor. Their readers may fold."""
@@ -146,8 +144,6 @@ class _Folder:
         wanted = [value for root in roots for value in root.results if value.user_count]
         if not wanted or any(isinstance(value.type, OtherType) for value in wanted):
             return None
-        if not self._weights and any(v.dtype.is_float and (v.rank or 0) > 1 for v in wanted):
-            return None
         budget = self._max_growth + _freed_bytes(nodes, roots)
         if sum(static_bytes(value) or 0 for value in wanted) > budget:
             return None
@@ -189,13 +185,13 @@ def _is_quantized_weight(node: Node) -> bool:
 
 def _inferred(value: Value) -> Tensor | None:
     """The data of a value that is empty, or all of whose elements inference knows."""
-    shape = value.shape
-    elements = None if value.dtype.is_float else value.elements
-    if shape is None or not (elements or 0 in shape) or not value.dtype:
+    shape, dtype = value.shape, value.dtype
+    if shape is None or not dtype:
         return None
-    if not all(isinstance(item, int) for item in (*shape, *(elements or ()))):
+    elements = () if 0 in shape else value.elements
+    if elements is None or not all(isinstance(item, int) for item in (*shape, *elements)):
         return None
-    return Tensor(np.array(elements or (), value.dtype.numpy).reshape(np.array(shape, int)))
+    return Tensor(np.array(elements, dtype.numpy).reshape(np.array(shape, int)))
 
 
 def _stored_bytes(value: Value) -> int:

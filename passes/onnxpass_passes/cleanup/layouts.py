@@ -8,12 +8,13 @@ have if it worked in the other layout. As soon as they are fewer, it is rebuilt 
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from onnxpass import Builder, Node, Value, ops
-from onnxpass.ops import AxisRule, Places, Trait
+from onnxpass.ops import Trait
 from onnxpass_passes.common.values import axes_of, axis_of, depth, producer
 
 Perm = tuple[int, ...]
@@ -57,20 +58,22 @@ class Relayout:
     @staticmethod
     def of(node: Node, perm: Perm) -> Relayout | None:
         """None if the node cannot work in that layout, or is not known to."""
-        rule = None if ops.has(node, Trait.RANDOM) else ops.axis_rule(node)
-        settings = None if rule is None else _settings(node, rule, perm)
+        settings = _settings(node, perm)
+        rule = None if settings is None else ops.axis_rule(node)
         if rule is None or settings is None:
             return None
         if ops.has(node, Trait.REDUCING) and not node.get("keepdims"):
-            kept = [axis for axis in perm if axis not in (axes_of(node) or ())]
+            kept = [axis for place, axis in enumerate(perm) if place not in settings["axes"]]
             return Relayout([0], settings, [], 0) if kept == sorted(kept) else None
         if any(value.rank != len(perm) for value in node.results):
             return None
         # The operands that are lined up with the result, as broadcasting lines them up.
         slots = {slot for axis in rule for slot in axis.operands}
         laid_out = [0] if _is_quantizer(node) else sorted(slots)
-        is_last = ops.has(node, Trait.SOFTMAX) and axis_of(node) == len(perm) - 1 != perm[-1]
-        return Relayout(laid_out, settings, node.results, int(is_last))
+        # Along another axis than the last, a Softmax transposes inside.
+        last = len(perm) - 1
+        is_slower = ops.has(node, Trait.SOFTMAX) and axis_of(node) == last and perm[last] != last
+        return Relayout(laid_out, settings, node.results, 1 if is_slower else 0)
 
 
 class Region:
@@ -80,27 +83,33 @@ class Region:
         self._perm, self._upwards = perm, upwards
         self._graph = start.graph
         self._nodes: dict[Node, Relayout] = {}
-        self._refused: set[Node] = set()
-        self._values = {start: None}
+        self._start = start
+        self._costs: dict[Value, float] = {}
+        """The values that would be transposed, and the Transposes that are added at each."""
 
     def grow_until_it_pays(self) -> bool:
         """Take in nodes until the other layout saves a Transpose, and say whether it does."""
-        while len(self._nodes) < _MAX_NODES and (node := self._next_node()):
+        pending, inside = deque(self._neighbours(self._start)), 0
+        seen = set(pending)
+        while pending and len(self._nodes) < _MAX_NODES:
+            node = pending.popleft()
             relayout = Relayout.of(node, self._perm)
             if relayout is None:
-                self._refused.add(node)
                 continue
-            self._nodes[node] = relayout
-            self._values |= dict.fromkeys([*_operands(node, relayout), *relayout.results])
-            inside = sum(relayout.cost for relayout in self._nodes.values())
-            if inside + sum(map(self._cost, self._values)) < 0:
+            self._nodes[node], inside = relayout, inside + relayout.cost
+            for value in (*_operands(node, relayout), *relayout.results):
+                self._costs[value] = self._cost(value)
+                unseen = [other for other in self._neighbours(value) if other not in seen]
+                seen.update(unseen)
+                pending += unseen
+            if inside + sum(self._costs.values()) < 0:
                 return True
         return False
 
     def rebuild(self, b: Builder) -> dict[Value, Value]:
         """The nodes in the other layout, as replacements for the values that others read."""
-        moved = {v: self._transposed(b, v) for v in self._values if v.producer not in self._nodes}
-        replacements = {}
+        moved = {v: self._transposed(b, v) for v in self._costs if v.producer not in self._nodes}
+        replacements: dict[Value, Value] = {}
         for node in sorted(self._nodes, key=lambda node: (depth(node.output), node.id)):
             relayout = self._nodes[node]
             inputs = [
@@ -116,21 +125,12 @@ class Region:
                     replacements[old] = new
         return replacements
 
-    def _next_node(self) -> Node | None:
-        """The nearest neighbour that has not been looked at."""
-        values = [value for value in self._values if value.user_count <= _MAX_READERS]
-        if self._upwards:
-            neighbours = [value.producer for value in values if value.producer]
-        else:
-            neighbours = [user for value in values if not value.constant for user in value.users]
-        fresh = [
-            node
-            for node in neighbours
-            if node.graph is self._graph and node.results and not node.is_op("Constant")
-            if node not in self._nodes and node not in self._refused
-        ]
-        nearest = max if self._upwards else min
-        return nearest(fresh, key=lambda node: (depth(node.output), node.id), default=None)
+    def _neighbours(self, value: Value) -> list[Node]:
+        """The nodes to which the region may spread from `value`."""
+        if value.user_count > _MAX_READERS or value.constant:
+            return []
+        nodes = [value.producer] if self._upwards else value.users
+        return [node for node in nodes if node and node.graph is self._graph and node.results]
 
     def _outside_readers(self, value: Value) -> list[Node]:
         """The nodes that go on needing `value` as it is laid out now."""
@@ -158,7 +158,8 @@ class Region:
             wanted = [self._perm_of(node) for node in readers]
             # A Transpose that reads it vanishes, or becomes another one, which is no cheaper.
             changes = (1 - _price(value, perm) for perm in wanted if perm and perm != self._perm)
-            return price * ((None in wanted) - wanted.count(self._perm)) + sum(changes)
+            added = 1 if None in wanted else 0
+            return price * (added - wanted.count(self._perm)) + sum(changes)
         before = producer(value, "Transpose")
         if before is None:
             return price
@@ -210,19 +211,19 @@ def _is_quantizer(node: Node) -> bool:
     return node.is_op("DequantizeLinear", "QuantizeLinear")
 
 
-def _settings(node: Node, rule: AxisRule, perm: Perm) -> dict[str, Any] | None:
+def _settings(node: Node, perm: Perm) -> dict[str, Any] | None:
     """The settings that name axes, as they read in the other layout. None if there is no way."""
     rank = len(perm)
     if ops.has(node, Trait.ELEMENTWISE) or node.is_op("PRelu"):
         return {}
-    if node.operands[0].rank != rank:
+    if not node.operands or node.has_references or node.operands[0].rank != rank:
         return None
     if node.is_op("Concat", "Split") or (
         ops.has(node, Trait.SOFTMAX) and node.graph.opsets[""] > 12
     ):
         axis = axis_of(node)
         return None if axis is None else {"axis": perm.index(axis)}
-    if _is_quantizer(node) and not node.get("block_size"):
+    if _is_quantizer(node) and not node.get("block_size") and (rule := ops.axis_rule(node)):
         per_channel = [axis.results[0] for axis in rule if 1 in axis.operands]
         return {"axis": perm.index(per_channel[0])} if per_channel else {}
     if ops.has(node, Trait.REDUCING) and (axes := axes_of(node)):
@@ -235,11 +236,11 @@ def _settings(node: Node, rule: AxisRule, perm: Perm) -> dict[str, Any] | None:
         return _for_each_axis(node, "pads", perm)
     if node.is_op("Tile"):
         return _for_each_axis(node, "repeats", perm)
-    if node.is_op("Resize") and node.get("axes") is None and not node.get("roi"):
+    if node.is_op("Resize") and rank == 4 and not (node.get("axes") or node.get("roi")):
         # onnxruntime interpolates along the last two axes, and few others.
-        resized = [axis.results[0] for axis in rule if axis.places is not Places.INDEPENDENT]
-        if rank == 4 and set(resized) <= set(perm[2:]):
-            return _for_each_axis(node, "sizes" if node.get("sizes") else "scales", perm)
+        is_planar = all(ops.source_axes(node, axis) for axis in perm[:2])
+        name = "sizes" if node.get("sizes") else "scales"
+        return _for_each_axis(node, name, perm) if is_planar else None
     return None
 
 

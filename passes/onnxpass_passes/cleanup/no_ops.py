@@ -113,7 +113,8 @@ def remove_double_negation(b: Builder, x: Value) -> Value:
 def remove_neutral_operand(b: Builder, root: Node, x: Value, other: Value) -> Value | None:
     """Remove arithmetic with 0 or 1, and logic with true or false, that changes nothing."""
     fill = uniform_value(other)
-    if fill is None or fill != root.is_op("And", "Div", "Mul", "Pow"):
+    neutral = 1 if root.is_op("And", "Div", "Mul", "Pow") else 0
+    if fill is None or fill != neutral:
         return None
     if other.rank != 0 and not has_shape_of(root.output, x):
         return None

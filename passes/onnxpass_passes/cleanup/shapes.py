@@ -11,6 +11,7 @@ from onnxpass_passes.common.values import depth, producer
 x, shape, index = variables("x shape index")
 
 _MAX_CLIMB = 512
+_MAX_STEPS_TO_SHAPE = 6
 _SHAPE_RANGES = 15
 """The first opset in which Shape takes a start and an end."""
 
@@ -21,7 +22,7 @@ def equal_shape_value_rule() -> Rule:
 
     @rule(op.any)
     def reuse_equal_shape_value(b: Builder, root: Node) -> dict[Value, Value] | None:
-        """Compute each size or shape once, however differently the model spells it."""
+        """Compute each size or shape once, however differently the model writes it."""
         if root.output_count != 1 or (key := _key(value := root.output)) is None:
             return None
         for scope in enclosing_scopes(root.graph):
@@ -38,13 +39,14 @@ def equal_shape_value_rule() -> Rule:
 
     def assembled(b: Builder, root: Node) -> Value | None:
         """A vector that took several steps to shuffle, as one Concat of sizes that are at hand."""
-        value, inner = root.output, root.operands[0] if root.operands else None
+        value = root.output
         if not root.is_op("Reshape", "Slice") or value.rank != 1 or value.dtype is not DType.INT64:
             return None
-        if inner is None or inner.user_count > 1 or not producer(inner, "Concat", "Transpose"):
+        inner, elements = root.operands[0], value.elements
+        if not elements or inner.user_count > 1 or not producer(inner, "Concat", "Transpose"):
             return None
         parts: list[Value | list[int]] = []
-        for item in value.elements or ():
+        for item in elements:
             key = TensorType(DType.INT64, (1,)), (item,)
             part = seen.get((root.graph, key))
             if isinstance(item, int):
@@ -69,18 +71,20 @@ def _key(value: Value) -> Hashable:
 def read_sizes_at_source(b: Builder, root: Node) -> Value | None:
     """A run of sizes that an input has, or the tensor whose shape is picked apart, is one Shape."""
     result = root.output
-    if result.dtype is not DType.INT64 or result.rank != 1 or _key(result) is None:
+    sizes = result.elements if result.dtype is DType.INT64 and result.rank == 1 else None
+    if sizes is None or _key(result) is None:
         return None
-    sizes, own = result.elements or (), root.operands[0] if root.is_op("Shape") else None
-    main = root.graph.module.graph
-    if own is not None and own.is_input:
+    is_shape, main = root.is_op("Shape"), root.graph.module.graph
+    if is_shape and root.operands[0].is_input:
         return None
     inputs = main.inputs if root.graph.root is main else ()
-    for source in (*inputs, *([] if own else _measured(root))):
-        whole = source.shape or ()
+    for source in inputs if is_shape else (*inputs, *_measured(root)):
+        whole = source.shape
         if whole == sizes:
             return b.Shape(source)
-        for start in range(len(whole) - len(sizes) + 1) if b.opset >= _SHAPE_RANGES else ():
+        if whole is None or b.opset < _SHAPE_RANGES:
+            continue
+        for start in range(len(whole) - len(sizes) + 1):
             if whole[start : start + len(sizes)] == sizes:
                 return b.Shape(source, start=start, end=start + len(sizes))
     return None
@@ -90,7 +94,9 @@ def read_sizes_at_source(b: Builder, root: Node) -> Value | None:
 def measure_earlier(b: Builder, root: Node, x: Value) -> Value | None:
     """Take a shape from the first tensor that has it, so that it waits for no computation."""
     source, shape = x, x.shape
-    for _ in range(_MAX_CLIMB if shape is not None else 0):
+    if shape is None:
+        return None
+    for _ in range(_MAX_CLIMB):
         operands = source.producer.operands if source.producer else []
         alike = [v for v in operands if v.shape == shape and v.graph is x.graph]
         if not alike:
@@ -102,7 +108,7 @@ def measure_earlier(b: Builder, root: Node, x: Value) -> Value | None:
 def _measured(node: Node) -> list[Value]:
     """The tensor whose Shape the first operands of `node` go back to."""
     inner: Node | None = node
-    for _ in range(6):
+    for _ in range(_MAX_STEPS_TO_SHAPE):
         inner = inner.operands[0].producer if inner and inner.operands else None
         if inner and inner.is_op("Shape"):
             return inner.operands

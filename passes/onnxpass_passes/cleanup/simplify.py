@@ -16,6 +16,7 @@ from onnxpass_passes.cleanup import (
     slices,
     transposes,
 )
+from onnxpass_passes.cleanup.branches import restating_types
 from onnxpass_passes.cleanup.dead_nodes import EliminateDeadNodes
 from onnxpass_passes.cleanup.duplicates import (
     SMALL_BYTES,
@@ -47,6 +48,10 @@ class Simplify(Pass):
         ]
 
     def run(self, model: Model, context: Context) -> None:
+        with restating_types(model):
+            self._simplify(model, context)
+
+    def _simplify(self, model: Model, context: Context) -> None:
         rules = self.rules
         context.run(EliminateDeadNodes())
         # Most arithmetic on shapes goes with the Reshape that it serves, and need not be tidied.

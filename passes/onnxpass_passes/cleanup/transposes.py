@@ -8,6 +8,7 @@ from onnxpass import Builder, Node, Value, op, ops, rule, variables
 from onnxpass.ops import Places
 from onnxpass_passes.cleanup.layouts import Perm, Region, inverse, transposed
 from onnxpass_passes.common.exactness import rounding_rule
+from onnxpass_passes.common.values import sole_user
 
 x, perm, inner = variables("x perm inner")
 
@@ -26,15 +27,17 @@ def merge_transposes(b: Builder, x: Value, inner: Sequence[int], perm: Sequence[
 
 def _combine_no_places(nodes: Sequence[Node]) -> bool:
     """Whether no node adds up elements, which in another layout it would do in another order."""
-    axes = (axis for node in nodes for axis in ops.axis_rule(node) or ())
-    return all(axis.places is not Places.MIXED for axis in axes)
+    rules = filter(None, map(ops.axis_rule, nodes))
+    return all(axis.places is not Places.MIXED for rule in rules for axis in rule)
 
 
 @rounding_rule(op.Transpose(x, perm=perm), keeps_bits=_combine_no_places)
 def move_transpose_up(b: Builder, root: Node, x: Value, perm: Perm) -> dict[Value, Value] | None:
     """Move a Transpose before the nodes that do not mind the layout, if it meets others there."""
+    if x.graph is not root.graph or sole_user(root.output, "Transpose"):
+        return None
     region = Region(x, perm, upwards=True)
-    return region.rebuild(b) if x.graph is root.graph and region.grow_until_it_pays() else None
+    return region.rebuild(b) if region.grow_until_it_pays() else None
 
 
 @rounding_rule(op.Transpose(x, perm=perm), keeps_bits=_combine_no_places)

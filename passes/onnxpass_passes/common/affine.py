@@ -110,7 +110,8 @@ def _of_arithmetic(node: Node) -> Affine | None:
     if tensor is None or tensor.dtype not in FLOATS or not tensor.size:
         return None
     axes = [axis for axis in range(-len(tensor.shape), 0) if tensor.shape[axis] != 1]
-    shape = source.shape or ()
+    # A scalar fits an operand of any rank, even of one that is not known.
+    shape = () if source.shape is None else source.shape
     if len(tensor.shape) > len(shape) or len(axes) > 1 or source.dtype != tensor.dtype:
         return None
     axis = axes[0] if axes else None
@@ -130,8 +131,8 @@ def _of_batch_normalization(node: Node) -> Affine | None:
     if node.output_count > 1 or node.has_references or node.get("training_mode"):
         return None
     source, *statistics = node.operands
-    shape = source.shape or ()
-    if not node.get("is_test", 1) or not node.get("spatial", 1) or len(shape) < 2:
+    rank = source.rank
+    if not node.get("is_test", 1) or not node.get("spatial", 1) or rank is None or rank < 2:
         return None
     tensors = [value.constant for value in statistics]
     arrays = [t.array.astype(np.float64) for t in tensors if t and t.size and len(t.shape) == 1]
@@ -140,4 +141,4 @@ def _of_batch_normalization(node: Node) -> Affine | None:
     gain, bias, mean, variance = arrays
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + node.get("epsilon"))
-        return Affine(source, scale, bias - mean * scale, 1 - len(shape))
+        return Affine(source, scale, bias - mean * scale, 1 - rank)

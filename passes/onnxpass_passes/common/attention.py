@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxpass import Builder, DType, Node, Value
+from onnxpass import Builder, DType, Node, Shape, Value
 from onnxpass_passes.common.affine import Affine
 from onnxpass_passes.common.regrouping import is_mild_scale
 from onnxpass_passes.common.values import broadcast, is_last_axis_softmax, producer, uniform_value
@@ -58,8 +58,8 @@ class Attention:
 
     def full_mask(self, b: Builder) -> Value | None:
         """The mask with four axes, of which only the batch and the heads may be broadcast."""
-        mask, query, keys = self.mask, self.query.shape or (), self.keys.shape or ()
-        if mask is None or (mask.rank == 4 and (mask.shape or ())[2:] == (query[2], keys[3])):
+        mask, query, keys = self.mask, _shape(self.query), _shape(self.keys)
+        if mask is None or (mask.rank == 4 and _shape(mask)[2:] == (query[2], keys[3])):
             return mask
         lengths = b.Gather(b.Shape(self.query), [2]), b.Gather(b.Shape(self.keys), [3])
         return b.Expand(mask, b.Concat([1, 1], *lengths, axis=0))
@@ -71,21 +71,30 @@ class Attention:
         # Weights of 0 give 0, or NaN in a column whose values are not all finite.
         source, repeats = unrepeated(self.values)
         sums = b.ReduceSum(b.Mul(source, 0.0), axes=[2], keepdims=1)
-        heads = (result.shape or (0, 0))[1]
+        heads = _shape(self.query)[1]
         if repeats > 1 and isinstance(heads, int):
             sums = b.Gather(sums, np.arange(heads) // repeats, axis=1)
         return b.Where(b.IsNaN(result), sums, result)
 
     def _has_plain_shapes(self, scores: Value) -> bool:
-        shapes = [value.shape or () for value in (self.query, self.keys, self.values)]
-        if any(len(shape) != 4 for shape in shapes) or len({shape[:2] for shape in shapes}) > 1:
+        operands = self.query, self.keys, self.values
+        if any(value.rank != 4 for value in (*operands, scores)):
+            return False
+        shapes = list(map(_shape, operands))
+        if len({shape[:2] for shape in shapes}) > 1:
             return False
         if not all(isinstance(size, int) for size in (*shapes[0][1::2], shapes[2][3])):
             return False
         if any(0 in shape for shape in shapes):
             return False
         mask = self.mask.shape if self.mask else ()
-        return mask is not None and broadcast(scores.shape or (), mask) == scores.shape
+        return mask is not None and broadcast(_shape(scores), mask) == scores.shape
+
+
+def _shape(value: Value) -> Shape:
+    """The dims of a value whose rank has been checked."""
+    assert value.shape is not None
+    return value.shape
 
 
 def unrepeated(heads: Value) -> tuple[Value, int]:
@@ -95,8 +104,8 @@ def unrepeated(heads: Value) -> tuple[Value, int]:
     unsqueeze = expand and producer(expand.operands[0], "Unsqueeze", "Reshape")
     if expand is None or unsqueeze is None:
         return heads, 1
-    source, spread = unsqueeze.operands[0], expand.output.shape or ()
-    if source.shape is None or len(source.shape) != 4 or len(spread) != 5:
+    source, spread = unsqueeze.operands[0], expand.output.shape
+    if source.shape is None or len(source.shape) != 4 or spread is None or len(spread) != 5:
         return heads, 1
     (batch, groups, length, width), repeats = source.shape, spread[2]
     steps = unsqueeze.output.shape, spread, heads.shape

@@ -19,10 +19,10 @@ from onnxpass import (
     Tensor,
     TensorType,
     Value,
+    excerpt,
     ops,
     types_conflict,
 )
-from onnxpass.excerpts import excerpt
 from onnxpass.ops import Trait
 from onnxpass_passes.common.keys import operation_key
 

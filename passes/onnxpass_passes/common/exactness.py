@@ -17,9 +17,8 @@ from __future__ import annotations
 
 import enum
 import math
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from onnxpass import DType, Node, Pattern, Replacement, Rule, Tensor, Value, ops
 from onnxpass.ops import Trait
@@ -98,8 +97,11 @@ class Exactness:
             return [body.outputs[node.outputs.index(value)].value for body in node.bodies]
         # A learned bias decides by itself, which spares reading the weights and all before them.
         biases = (v for v in _addends(node) if v.constant and not self.exact(v))
-        bias = next(biases, None)
-        return [bias] if bias else [v for v in node.operands if _may_be_float(v)]
+        if bias := next(biases, None):
+            return [bias]
+        floats = [value for value in node.operands if _may_be_float(value)]
+        variables = [value for value in floats if not value.constant]
+        return variables if variables and node.is_op(*_PRODUCTS) else floats
 
     def _forwards(self, value: Value, sources: list[Value]) -> Exact:
         node, tensor = value.producer, value.constant or value.initializer
@@ -114,12 +116,14 @@ class Exactness:
             return Exact.ROUND_NUMBERS
         if node.is_op(*_SUMS):
             return Exact.NOTHING if _guards_variance(node) else self._sum(Exact.ZEROS, sources)
-        if node.is_op("Div", "Mul", *_PRODUCTS):
-            return most and self._sum(self._product(node), _addends(node))
+        if node.is_op("Div", "Mul", *_PRODUCTS) and most:
+            return self._sum(self._product(node), _addends(node))
         if node.is_op(*_RECTIFIERS):
             return max(most, Exact.ZEROS)
         if ops.has(node, Trait.STEP) or node.is_op("HardSigmoid"):
             return Exact.ROUND_NUMBERS
+        if not most:
+            return Exact.NOTHING
         # Any other function may take a round number to another one: the Exp of 0, the Sqrt of 4.
         is_exact = any(self.exact(v) for v in sources if v is node.inputs[0] or not v.constant)
         return Exact.ROUND_NUMBERS if is_exact else Exact.NOTHING
@@ -131,7 +135,10 @@ class Exactness:
             may_be_zero = factors[:1]
         else:
             may_be_zero = [v for v in factors if not v.constant or _is_mask(v, node)]
-        least = min(map(self.exact, factors))
+        variables = [value for value in factors if not value.constant]
+        least = min(map(self.exact, variables), default=Exact.ROUND_NUMBERS)
+        if least is Exact.ROUND_NUMBERS:  # Only then does a weight matter, which is slow to read.
+            least = min(map(self.exact, factors))
         if not least and not any(map(self.exact, may_be_zero)):
             return Exact.NOTHING
         return Exact.ZEROS if node.is_op(*_NORMALIZATIONS) else max(least, Exact.ZEROS)
@@ -140,7 +147,7 @@ class Exactness:
         """What is exact in a sum, of whose first term `first` is."""
         terms = [first, *map(self.exact, addends)]
         # A bias of one or two numbers is too short to tell by itself that it was learned.
-        biases = [v.constant for v in addends if v.constant]
+        biases = [array for v in addends if (array := v.array) is not None]
         variables = [first, *(self.exact(v) for v in addends if not v.constant)]
         is_biased = max(variables) is Exact.ZEROS and not all(map(has_round_number, biases))
         return Exact.NOTHING if is_biased or not all(terms) else max(terms)
@@ -202,24 +209,16 @@ class RoundingRule(Rule):
     keeps_zeros = False
     keeps_bits: Callable[[Sequence[Node]], bool] | None = None
 
-    # A matcher serves one run of the driver, for as long as which the analysis stays true.
-    _analyses: ClassVar[weakref.WeakKeyDictionary[object, Exactness]] = weakref.WeakKeyDictionary()
-
-    def attempt(self, root: Node, matcher: Any) -> tuple[Any, dict[Value, Value]] | None:
-        model = root.graph.module
-        before, first_new = model.checkpoint(), next(model.ids)
-        found = super().attempt(root, matcher)
-        if found is None:
-            return None
-        exactness = self._analyses.setdefault(matcher, Exactness())
-        if any(self._blurs(old, new, first_new, exactness) for old, new in found[1].items()):
-            before.rollback()
-            matcher.miss(found[0], lambda: "its rounding could move a step, such as a Floor")
-            return None
-        for new in found[1].values():
+    def _objection(
+        self, replacements: Mapping[Value, Value], first_new: int, analyses: dict[Any, Any]
+    ) -> str | None:
+        exactness = analyses.setdefault(Exactness, Exactness())
+        if any(self._blurs(old, new, first_new, exactness) for old, new in replacements.items()):
+            return "its rounding could move a step, such as a Floor"
+        for new in replacements.values():
             made = _upstream(new, lambda value: value.id > first_new)
             exactness.forget(value for value in made if value.id > first_new)
-        return found
+        return None
 
     def _blurs(self, old: Value, new: Value, first_new: int, exactness: Exactness) -> bool:
         replaced = _replaced_nodes(old, new, first_new)
@@ -274,7 +273,7 @@ def _solve(
 
 def _of_constant(tensor: Tensor) -> Exact:
     array = tensor.array
-    if is_learned(tensor):
+    if is_learned(array):
         return Exact.NOTHING if array.all() else Exact.ZEROS
     return Exact.ROUND_NUMBERS if array.any() else Exact.ZEROS
 

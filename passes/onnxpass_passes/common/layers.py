@@ -38,7 +38,7 @@ class Layer:
         if node.op_type in _PRODUCTS:
             fits = len(weight.shape) == 2 and node.graph.opsets[""] >= 7
         elif node.op_type in _LAST_AXIS_NORMS:
-            fits = weight.shape == (node.output.shape or ())[-1:]
+            fits = node.output.shape is not None and weight.shape == node.output.shape[-1:]
         else:
             fits = node.output.rank is not None
         return Layer(node, weight, node.input(2), node.output) if fits else None
@@ -97,7 +97,8 @@ class Layer:
     @property
     def _channel_axis(self) -> int:
         is_last = self.node.op_type in (*_PRODUCTS, *_LAST_AXIS_NORMS)
-        return -1 if is_last else 1 - (self.output.rank or 0)
+        rank = self.output.rank
+        return -1 if is_last or rank is None else 1 - rank
 
     @property
     def _outputs_first(self) -> bool:

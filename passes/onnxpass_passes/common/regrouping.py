@@ -42,6 +42,8 @@ def narrowed(array: Array, dtype: DType) -> Array | None:
 def scalar(value: Value, beside: Value) -> float | None:
     """The number in a one-element constant that does not raise the rank of `beside`."""
     tensor = value.constant
-    if tensor is None or tensor.size != 1 or len(tensor.shape) > (beside.rank or 0):
+    if tensor is None or tensor.size != 1:
+        return None
+    if tensor.shape and (beside.rank is None or len(tensor.shape) > beside.rank):
         return None
     return float(tensor.array.item())

@@ -1,4 +1,9 @@
-"""Finding a constant Reshape target that is right even where sizes are 0."""
+"""Finding a constant Reshape target that is right even where sizes are 0.
+
+[N, M, 4] becomes [N, M, 2, 2] with the target [0, 0, 2, 2], in which a 0 copies a size. It seems to
+become [N, 4 * M] with [0, -1], but that fails for N = 0. So each candidate is tried, symbolically,
+for every choice of which dims are 0.
+"""
 
 from __future__ import annotations
 
@@ -56,11 +61,10 @@ def steps_agree(
 ) -> bool:
     """Whether `others` give what `steps` give, wherever those do not fail."""
     cases = dims.emptiness_cases([*old, *(dim for entries, _ in steps for dim in entries)])
+    if not steps or not cases:
+        return False
     try:
-        return bool(steps and cases) and all(
-            _outcome(old, steps, case) in (None, _outcome(old, others, case))
-            for case in cases or ()
-        )
+        return all(_outcome(old, steps, c) in (None, _outcome(old, others, c)) for c in cases)
     except NotKnown:
         return False
 

@@ -50,7 +50,7 @@ def _piece(part: Value, whole: Value) -> Piece | None:
         return None
     if node.is_op("Slice"):
         return Piece.of(node)
-    axis, size = axis_of(node), (part.shape or (None,))[-1]
+    axis, size = axis_of(node), part.shape[-1] if part.shape else None
     if axis != 3 or node.output_count != 2 or not isinstance(size, int):
         return None
     start = 0 if part is node.outputs[0] else size

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxpass import Array, DType, Tensor
+from onnxpass import Array
 
 _SAMPLE_SIZE = 48
 _LEAST_LEARNED = 4
@@ -13,32 +13,32 @@ _DENOMINATORS = np.arange(1, 1025)
 _DECIMAL_DIGITS = 4
 
 
-def is_learned(tensor: Tensor) -> bool:
+def is_learned(array: Array) -> bool:
     """Whether a float constant holds several different numbers that are not round."""
-    if tensor.size < _LEAST_LEARNED:
+    if array.size < _LEAST_LEARNED:
         return False
-    numbers = _sample(tensor)
-    odd = np.count_nonzero(~_are_round(numbers, tensor.dtype))
+    numbers = _sample(array)
+    odd = np.count_nonzero(~_are_round(numbers, array.itemsize))
     return bool(odd >= max(_LEAST_LEARNED, len(numbers) / 3))
 
 
-def has_round_number(tensor: Tensor) -> bool:
+def has_round_number(array: Array) -> bool:
     """Whether a small float constant holds a zero, a simple fraction or a short decimal."""
-    return not tensor.array.all() or bool(_are_round(_sample(tensor), tensor.dtype).any())
+    return not array.all() or bool(_are_round(_sample(array), array.itemsize).any())
 
 
-def _sample(tensor: Tensor) -> Array:
-    """Some different magnitudes from all over the tensor, without zero and infinity."""
-    flat = tensor.array.reshape(-1)
+def _sample(array: Array) -> Array:
+    """Some different magnitudes from all over the array, without zero and infinity."""
+    flat = array.reshape(-1)
     if flat.size > _SAMPLE_SIZE:
         flat = flat[np.linspace(0, flat.size - 1, _SAMPLE_SIZE).astype(int)]
     numbers = np.unique(np.abs(flat.astype(np.float64)))
     return np.asarray(numbers[(numbers > 0) & np.isfinite(numbers)])
 
 
-def _are_round(numbers: Array, dtype: DType) -> Array:
+def _are_round(numbers: Array, itemsize: int) -> Array:
     """Which positive numbers are what a simple fraction or a short decimal is rounded to."""
-    if dtype.bits < 32:
+    if itemsize < 4:
         # With so few bits, every number is close to some fraction. Only the simplest ones count.
         return _is_whole(numbers[:, None] * _DENOMINATORS[:4], 2.0**-11)
     digits = numbers * 10.0 ** (_DECIMAL_DIGITS - 1 - np.floor(np.log10(numbers)))

@@ -19,9 +19,9 @@ def fuse_bias_into_gemm(
     """A product of two matrices plus a bias is a Gemm."""
     if product.input(2) or not _are_matrices(left, right) or bias is product.output:
         return None
-    shape, widths = product.output.shape or (), bias.shape
+    shape, widths = product.output.shape, bias.shape
     # An Add may also widen the product, which Gemm does not do.
-    if widths is None or len(widths) > len(shape):
+    if shape is None or widths is None or len(widths) > len(shape):
         return None
     if any(width not in (1, size) for width, size in zip(widths[::-1], shape[::-1], strict=False)):
         return None
@@ -40,7 +40,7 @@ def fuse_transpose_into_gemm(b: Builder, root: Node, x: Value, left: Value | Non
         return None
     slot, flag = (0, "transA") if left is None else (1, "transB")
     inputs[slot] = x
-    return b.Gemm(*inputs, **{**root.attributes, flag: 1 - bool(root.get(flag))})
+    return b.Gemm(*inputs, **{**root.attributes, flag: 0 if root.get(flag) else 1})
 
 
 def _are_matrices(*values: Value) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from onnxpass import Builder, DType, Node, Pattern, Value, constants, op, variables
 from onnxpass_passes.common.exactness import rounding_rule
 from onnxpass_passes.common.regrouping import scalar
-from onnxpass_passes.common.values import axes_of
+from onnxpass_passes.common.values import axes_of, axis_of
 
 x, gain, bias = variables("x gain bias")
 (epsilon,) = constants("epsilon")
@@ -55,13 +55,17 @@ class Normalization:
     @staticmethod
     def of(x: Value, means: list[Node], epsilon: Value, gain: Value | None) -> Normalization | None:
         """What a match comes to, if one op can compute it."""
-        number, axes = scalar(epsilon, x), {tuple(sorted(axes_of(node) or ())) for node in means}
+        number, shape = scalar(epsilon, x), x.shape
         # These ops compute in float32: a narrower type would lose overflows, a wider one digits.
-        if number is None or x.dtype is not DType.FLOAT32 or x.shape is None or len(axes) > 1:
+        if number is None or x.dtype is not DType.FLOAT32 or shape is None:
             return None
-        count = len(reduced := axes.pop())
-        sizes = [size for size in x.shape[-count:] if isinstance(size, int) and size]
-        if not count or reduced[0] != len(x.shape) - count or len(sizes) != count:
+        reduced = [sorted(axes) for node in means if (axes := axes_of(node))]
+        if len(reduced) != len(means):
+            return None
+        count = len(reduced[0])
+        last_axes = list(range(len(shape) - count, len(shape)))
+        sizes = [size for size in shape[-count:] if isinstance(size, int) and size]
+        if any(axes != last_axes for axes in reduced) or len(sizes) != count:
             return None
         if gain is not None and not _spans(gain, x, count):
             return None
@@ -70,14 +74,18 @@ class Normalization:
 
 def _spans(parameter: Value, x: Value, count: int) -> bool:
     """Whether `parameter` has one number for each place in the last `count` axes of `x`."""
-    shape, whole = parameter.shape or (), x.shape or ()
+    shape, whole = parameter.shape, x.shape
+    if shape is None or whole is None:
+        return False
     fits = len(shape) <= len(whole) and shape[-count:] == whole[-count:]
     return fits and set(shape[:-count]) <= {1}
 
 
 def _without_leading_axes(b: Builder, parameter: Value, count: int) -> Value:
-    extra = (parameter.rank or 0) - count
-    return b.Squeeze(parameter, axes=list(range(extra))) if extra else parameter
+    rank = parameter.rank
+    if rank is None or rank == count:
+        return parameter
+    return b.Squeeze(parameter, axes=list(range(rank - count)))
 
 
 @rounding_rule(LAYER_NORM, since_opset=17, keeps_zeros=True)
@@ -120,10 +128,13 @@ def fuse_into_normalization(
 ) -> Value | None:
     """A normalization without a gain or a bias takes in the one that follows it."""
     given, own = gain or bias, norm.operands[1]
-    count = -norm.get("axis") % (x.rank or 1) or x.rank or 0
     if given is None or given is norm.output or norm.input(2) or norm.output_count > 1:
         return None
-    if given.dtype is not own.dtype or not count or not _spans(given, x, count):
+    axis, rank = axis_of(norm), x.rank
+    if axis is None or rank is None:
+        return None
+    count = rank - axis
+    if given.dtype is not own.dtype or not _spans(given, x, count):
         return None
     given = _without_leading_axes(b, given, count)
     if bias:

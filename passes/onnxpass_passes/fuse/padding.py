@@ -16,7 +16,7 @@ def fuse_pad(b: Builder, root: Node, pad: Node, x: Value) -> Value | None:
     added = _added_zeros(pad)
     if added is None or root.get("auto_pad") not in ("NOTSET", "VALID"):
         return None
-    own = root.get("pads") or [0] * len(added)
+    own = root.get("pads", [0] * len(added))
     settings: dict[str, Any] = {
         "pads": [a + b for a, b in zip(own, added, strict=True)],
         "auto_pad": None,
@@ -35,8 +35,10 @@ def fuse_pad(b: Builder, root: Node, pad: Node, x: Value) -> Value | None:
 
 def _window_fits(pool: Node, x: Value, pads: list[int]) -> bool:
     """onnxruntime pools no empty image, and divides otherwise where a window overhangs the pads."""
-    kernel, sizes = pool.get("kernel_shape"), (x.shape or ())[2:]
-    steps = pool.get("dilations") or [1] * len(kernel)
+    if x.shape is None:
+        return False
+    kernel, sizes = pool.get("kernel_shape"), x.shape[2:]
+    steps = pool.get("dilations", [1] * len(kernel))
     needed = [
         max(1, (taps - 1) * step + 1 - sum(pads[axis :: len(kernel)]))
         for axis, (taps, step) in enumerate(zip(kernel, steps, strict=True))
@@ -47,10 +49,10 @@ def _window_fits(pool: Node, x: Value, pads: list[int]) -> bool:
 def _added_zeros(pad: Node) -> list[int] | None:
     """The zeros before, then after, each spatial axis, if the Pad adds nothing else."""
     pads, rank, fill = pad.get("pads"), pad.output.rank, pad.get("constant_value", 0.0)
-    axes = range(rank or 0) if pad.get("axes") is None else axes_of(pad)
-    if not isinstance(pads, tuple) or not rank or not axes or pad.get("mode") != "constant":
+    if not isinstance(pads, tuple) or not rank or pad.get("mode") != "constant":
         return None
-    if fill not in (0, (0,)) or len(pads) != 2 * len(axes) or min(pads) < 0:
+    axes = range(rank) if pad.get("axes") is None else axes_of(pad)
+    if not axes or fill not in (0, (0,)) or len(pads) != 2 * len(axes) or min(pads) < 0:
         return None
     before, after = (dict(zip(axes, pads[i:], strict=False)) for i in (0, len(axes)))
     if any(side.get(axis) for side in (before, after) for axis in (0, 1)):

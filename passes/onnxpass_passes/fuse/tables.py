@@ -25,8 +25,9 @@ def comparison_to_gather(b: Builder, ids: Value, classes: Value, table: Value) -
         return None
     if numbers.shape[-1:] != (numbers.size,) or not (numbers == np.arange(numbers.size)).all():
         return None
-    rows = _with_zero_row(b, table) if ids.dtype in _INDEX_TYPES else None
-    if rows is None or (table.shape or ())[0] != numbers.size:
+    if ids.dtype not in _INDEX_TYPES or _row_count(table) != numbers.size:
+        return None
+    if (rows := _with_zero_row(b, table)) is None:
         return None
     return b.Gather(rows, _clamped(b, b.Squeeze(ids, axes=[-1]), -1, numbers.size))
 
@@ -34,7 +35,7 @@ def comparison_to_gather(b: Builder, ids: Value, classes: Value, table: Value) -
 @rule(op.MatMul(op.OneHot(ids, ...).named("hot"), table), since_opset=12)
 def one_hot_to_gather(b: Builder, ids: Value, hot: Node, table: Value) -> Value | None:
     """`OneHot(ids) @ table` is a Gather, with a row of zeros for an id out of range."""
-    count = (table.shape or (0,))[0]
+    count = _row_count(table)
     if hot.get("values") != (0, 1) or hot.get("depth") not in (count, (count,)):
         return None
     if ids.dtype not in _INDEX_TYPES or hot.get("axis") not in (-1, ids.rank):
@@ -57,17 +58,21 @@ def fold_into_table(b: Builder, root: Node, table: Value, ids: Value) -> dict[Va
     if not steps or steps[-1].output.dtype is not tensor.dtype:
         return None
     copies = {root.output: table}
-    for value in (v for node in steps for v in node.operands if v.constant and v.rank):
-        # Axes of size 1 in front would be taken for the table's rows.
-        shape = value.shape or ()
-        kept = shape[max(len(shape) - len(tensor.shape) + 1, 0) :]
-        copies[value] = b.constant(np.reshape(np.asarray(value.array), np.array(kept, int)))
+    for value in (value for node in steps for value in node.operands):
+        if (array := value.array) is not None and array.ndim >= len(tensor.shape):
+            # Axes of size 1 in front would be taken for the table's rows.
+            kept = array.shape[array.ndim - len(tensor.shape) + 1 :]
+            copies[value] = b.constant(array.reshape(kept))
     copies = b.copy(steps, copies)
     made = [node for step in steps if (node := copies[step.output].producer)]
     folded = Evaluator().evaluate(made, [made[-1].output])
     if folded is None or folded[0].shape != tensor.shape:
         return None
     return {steps[-1].output: b.Gather(b.constant(folded[0], name=table.name), ids)}
+
+
+def _row_count(table: Value) -> Dim:
+    return table.shape[0] if table.shape else 0
 
 
 def _clamped(b: Builder, ids: Value, low: Dim, high: Dim) -> Value:
