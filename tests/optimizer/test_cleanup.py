@@ -534,8 +534,7 @@ def test_the_graph_around_an_unknown_op_is_optimized():
     g (float[N] x) => (float[N] y) {
       a = Identity(x)  b = vendor.Identity(a)  c = vendor.Identity(a)  d = Add(b, c)  y = Dropout(d) }"""
     model = parse_model(text)
-    with pytest.warns(onnxpass.OnnxpassWarning, match="unverified"):
-        onnxpass.run(model, "optimize")
+    assert "cannot load the model" in str(onnxpass.run(model, "optimize").verdict)
     assert model.op_counts() == {"vendor.Identity": 2, "Add": 1}
 
 
