@@ -1,5 +1,8 @@
 """Arithmetic on dims, which are integers or canonical polynomials over opaque atoms.
 
+`(4*n + 3) // 2` becomes `2*n + 1`, and so equals every other way of writing that. What a polynomial
+cannot express, such as `min(n, 512)`, is an atom of it: a variable that knows only its bounds.
+
 `a == b` means that the two are proven equal. `a != b` means only that they are not: use
 `known_different`, `known_le` or `bounds` to prove anything else.
 """
@@ -12,6 +15,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import TypeAlias
 
 __all__ = [
@@ -58,6 +62,9 @@ class _Atom:
     name: str = field(compare=False, default="")
     arguments: tuple[Dim, ...] = field(compare=False, default=())
 
+    def __hash__(self) -> int:
+        return hash(self.key)
+
     def __str__(self) -> str:
         if self.kind == "floordiv":
             left, right = (
@@ -80,9 +87,13 @@ class Sym:
     _is_size: bool = field(default=False, compare=False)
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int and other == 0 and not self._is_size:
+            return self
         return _polynomial([*self._terms, *_terms(other)])
 
     def __mul__(self, other: Dim) -> Dim:
+        if type(other) is int and other == 1 and not self._is_size:
+            return self
         return _polynomial(
             (tuple(sorted(left + right)), a * b)
             for left, a in self._terms
@@ -151,6 +162,8 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 def known_le(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` is proven."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
     if bounds(a)[1] <= bounds(b)[0] or bounds(b - a)[0] >= 0:
         return True
     return any(known_le(part, b) for part in _arguments(a, "min")) or any(
@@ -160,6 +173,8 @@ def known_le(a: Dim, b: Dim) -> bool:
 
 def known_different(a: Dim, b: Dim) -> bool:
     """Whether `a != b` is proven."""
+    if a == b or (isinstance(a, int) and isinstance(b, int)):
+        return a != b
     (low_a, high_a), (low_b, high_b), (low, high) = bounds(a), bounds(b), bounds(a - b)
     return high_a < low_b or high_b < low_a or low > 0 or high < 0
 
@@ -253,17 +268,26 @@ def is_named(dim: Dim) -> bool:
 def evaluate(dim: Dim, sizes: Mapping[str, Dim] | Mapping[Sym, Dim]) -> Dim:
     """`dim` with symbols, given by name or as dims, replaced by `sizes`."""
     given = {symbol(k) if isinstance(k, str) else k: size for k, size in sizes.items()}
+    return _substituted(dim, _by_atom(given))
 
-    def value(atom: _Atom) -> Dim:
-        itself = _of_atom(atom)
-        if itself in given or not atom.arguments:
-            return given.get(itself, itself)
-        result, *others = (evaluate(argument, given) for argument in atom.arguments)
-        for other in others:
-            result = _FUNCTIONS[atom.kind](result, other)
-        return result
 
-    return sum(factor * product(map(value, monomial)) for monomial, factor in _terms(dim))
+def _by_atom(sizes: Mapping[Sym, Dim]) -> dict[_Atom, Dim]:
+    return {atom: size for dim, size in sizes.items() if (atom := _only_atom(dim))}
+
+
+def _substituted(dim: Dim, values: dict[_Atom, Dim]) -> Dim:
+    """`dim` with atoms replaced by `values`, to which those of the atoms inside it are added."""
+    if isinstance(dim, int):
+        return dim
+    total: Dim = 0
+    for monomial, factor in dim._terms:
+        for atom in monomial:
+            if atom not in values:
+                arguments = [_substituted(argument, values) for argument in atom.arguments]
+                function = _FUNCTIONS.get(atom.kind)
+                values[atom] = reduce(function, arguments) if function else _of_atom(atom)
+        total = total + factor * product(map(values.__getitem__, monomial))
+    return total
 
 
 @dataclass(frozen=True)
@@ -273,6 +297,11 @@ class Emptiness:
     empty: int
     """How many are 0."""
     _sizes: Mapping[Sym, Dim]
+    _atoms: dict[_Atom, Dim] = field(default_factory=dict, compare=False)
+    """The values of the atoms that have been met so far."""
+
+    def __post_init__(self) -> None:
+        self._atoms.update(_by_atom(self._sizes))
 
     def __call__(self, shape: Iterable[Dim]) -> tuple[Dim, ...]:
         """These dims in this case. They can be compared only with others of the same case."""
@@ -281,7 +310,7 @@ class Emptiness:
     def _at(self, dim: Dim) -> Dim:
         if isinstance(dim, int):
             return dim
-        return self._sizes[dim] if dim in self._sizes else evaluate(dim, self._sizes)
+        return self._sizes[dim] if dim in self._sizes else _substituted(dim, self._atoms)
 
 
 def emptiness_cases(shape: Iterable[Dim]) -> list[Emptiness] | None:
@@ -394,10 +423,15 @@ def _symmetric(kind: str, a: Dim, b: Dim, *limits: float) -> Sym:
 
 def _arguments(dim: Dim, kind: str) -> tuple[Dim, ...]:
     """The arguments of `dim`, if it is exactly one atom of this kind."""
+    atom = _only_atom(dim)
+    return atom.arguments if atom and atom.kind == kind else ()
+
+
+def _only_atom(dim: Dim) -> _Atom | None:
     match _terms(dim):
-        case [((atom,), 1)] if atom.kind == kind:
-            return atom.arguments
-    return ()
+        case [((atom,), 1)]:
+            return atom
+    return None
 
 
 def _leaves(dim: Dim) -> Iterator[_Atom]:

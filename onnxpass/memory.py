@@ -9,7 +9,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import gc
-import sys
 from collections.abc import Iterator
 
 # Beside loading this much, a full run of the collector costs little.
@@ -31,7 +30,7 @@ def gc_paused() -> Iterator[None]:
 
 def collect(weight_bytes: int) -> None:
     """Free a model that has just been dropped. For a light one, only young objects are scanned."""
-    if _collects and not sys.is_finalizing():
+    if _collects:
         gc.collect(2 if weight_bytes >= _HEAVY_BYTES else 1)
 
 

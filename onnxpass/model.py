@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -117,8 +118,9 @@ class Model(Module):
     def __reduce__(self) -> tuple[Any, ...]:
         return load, (lower(self).fill().SerializeToString(),)
 
-    def __del__(self) -> None:
-        if self._loaded_bytes is not None and self is not self._stand_in:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit, this module's names may be gone already.
+        if self._loaded_bytes is not None and self is not self._stand_in and not is_finalizing():
             release(self)
 
     def _repr_html_(self) -> str:
@@ -164,7 +166,9 @@ def read_source(source: Source) -> tuple[onnx.ModelProto, TensorReader]:
             f"a model is a path, bytes, a ModelProto or a Model, not {type(source).__name__}"
         )
     reader = TensorReader(Path(source))
-    return read_proto(Path(source)), reader
+    proto, weights = read_proto(Path(source))
+    reader.add_weights(weights)
+    return proto, reader
 
 
 def lift_source(proto: onnx.ModelProto, reader: TensorReader, read_tensor: ReadTensor) -> Model:

@@ -96,7 +96,7 @@ def _name_test(model: Path) -> Callable[[str], bool]:
     @functools.cache
     def names() -> set[str]:
         # A pipe can be read only once, and most words need no reading at all.
-        return {*registry(), *(_names(read_proto(model).graph) if model.is_file() else ())}
+        return {*registry(), *(_names(read_proto(model)[0].graph) if model.is_file() else ())}
 
     def is_name(word: str) -> bool:
         is_pattern = "*" in word and "," not in word

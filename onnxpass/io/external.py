@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import threading
 import weakref
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import BinaryIO, ClassVar
 
@@ -14,7 +15,7 @@ import onnx
 
 from onnxpass.errors import FileError
 from onnxpass.io.read import recognize
-from onnxpass.ir.tensors import Extent, Tensor
+from onnxpass.ir.tensors import Extent, Tensor, with_raw_data
 from onnxpass.ir.types import DType
 
 _OPEN_FILES_CAN_GO = os.name != "nt"
@@ -80,12 +81,17 @@ class TensorReader:
         self.files: dict[str, DataFile] = {}
         self.inline_bytes = 0
         """The size of the numbers that lie in the model's own file."""
+        self._weights: dict[int, tuple[onnx.TensorProto, memoryview]] = {}
+
+    def add_weights(self, weights: Iterable[tuple[onnx.TensorProto, memoryview]]) -> None:
+        """Take the `raw_data` that `read_proto` left out of these protos."""
+        self._weights.update((id(proto), (proto, data)) for proto, data in weights)
 
     def __call__(self, proto: onnx.TensorProto) -> Tensor:
         if not 0 < proto.data_type <= max(DType) or any(size < 0 for size in proto.dims):
             raise FileError(f"tensor {proto.name!r} has no valid data type and shape")
         if proto.data_location != onnx.TensorProto.EXTERNAL:
-            tensor = Tensor(proto)
+            tensor = self._inline(proto)
             self.inline_bytes += 0 if tensor.dtype is DType.STRING else tensor.nbytes
             return tensor
         entries = {entry.key: entry.value for entry in proto.external_data}
@@ -109,6 +115,15 @@ class TensorReader:
                 f"{proto.name!r} ends at {int(offset) + tensor.nbytes}. Was its download cut off?"
             )
         return tensor
+
+    def _inline(self, proto: onnx.TensorProto) -> Tensor:
+        if id(proto) in self._weights:
+            _, data = self._weights[id(proto)]
+            tensor = with_raw_data(proto, data)
+            if tensor.dtype is not DType.STRING and tensor.nbytes == len(data):
+                return tensor
+            proto.raw_data = bytes(data)  # Whoever reads it will say what is wrong.
+        return Tensor(proto)
 
     def _locate(self, location: str, tensor: str) -> DataFile:
         subject = f"tensor {tensor!r} has its data in {location!r}"

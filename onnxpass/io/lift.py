@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -27,6 +27,7 @@ ReadTensor = Callable[[onnx.TensorProto], Tensor]
 Scope = ChainMap[str, Value]
 M = TypeVar("M", bound=Message)
 
+_BODY_KINDS = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 _HEADER = ("ir_version", "producer_name", "producer_version", "domain", "model_version")
 
 
@@ -104,38 +105,54 @@ class _Lifter:
         infos: Iterable[onnx.ValueInfoProto],
         scope: Scope,
     ) -> None:
-        local = scope.maps[0]
-        for proto in _sorted(list(protos), scope):
-            try:
-                inputs = [
-                    (local.get(name) or scope[name]) if name else None for name in proto.input
-                ]
-            except KeyError as error:
-                problem = f"{_label(proto)} reads {error.args[0]!r}, which nothing defines"
-                raise InvalidModelError(problem) from None
-            attributes = {a.name: self._attribute(a, graph, scope) for a in proto.attribute}
-            fields = _notes(proto)
-            if domain := _domain(proto.domain):
-                fields["domain"] = domain
-            if proto.overload:
-                fields["overload"] = proto.overload
-            if leftovers := _node_leftovers(proto, attributes):
-                fields["leftovers"] = leftovers
-            outputs = [name or None for name in proto.output]
-            node = graph.add_node(proto.op_type, inputs, attributes, outputs, proto.name, **fields)
-            for value in node.results:
-                _define(scope, value)
+        local, pending = scope.maps[0], deque(protos)
+        # Nearly every file is in order, so only what follows the first early read is sorted.
+        while pending and self._node(graph, pending[0], scope):
+            pending.popleft()
+        for proto in _sorted(list(pending), scope):
+            if not self._node(graph, proto, scope):
+                missing = next(name for name in _reads(proto) if name and name not in scope)
+                raise InvalidModelError(f"{_label(proto)} reads {missing!r}, which nothing defines")
         for info in infos:
             if (described := local.get(info.name)) and peek(described, "declared") is None:
                 vars(described)["declared"] = _type(info)  # No caller holds it, so none watches.
                 for field, note in _notes(info).items():
                     setattr(described, field, note)
 
+    def _node(self, graph: Graph, proto: onnx.NodeProto, scope: Scope) -> bool:
+        """Lift a node, unless it or one of its bodies reads a name that is not defined yet."""
+        local, settings = scope.maps[0], proto.attribute[:]
+        try:
+            inputs = [(local.get(name) or scope[name]) if name else None for name in proto.input[:]]
+        except KeyError:
+            return False
+        fields, attributes = _notes(proto), {}
+        if settings:
+            has_bodies = any(setting.type in _BODY_KINDS for setting in settings)
+            if has_bodies and not all(name in scope for name in _reads(proto) if name):
+                return False
+            attributes = {a.name: self._attribute(a, graph, scope) for a in settings}
+        if proto.domain:
+            fields["domain"] = _domain(proto.domain)
+        if proto.overload:
+            fields["overload"] = proto.overload
+        if leftovers := _node_leftovers(proto, settings, attributes):
+            fields["leftovers"] = leftovers
+        outputs = [name or None for name in proto.output[:]]
+        node = graph.add_node(proto.op_type, inputs, attributes, outputs, proto.name, **fields)
+        for value in node.results:
+            _define(scope, value)
+        return True
+
     def _attribute(self, proto: AttributeProto, graph: Graph, scope: Scope) -> Any:
         if proto.ref_attr_name:
             return AttributeRef(proto.ref_attr_name, proto.type)
         if not proto.type:
             raise InvalidModelError(f"attribute {proto.name!r} has no type")
+        if proto.type == AttributeProto.INT:  # By far the most frequent kinds.
+            return proto.i
+        if proto.type == AttributeProto.INTS:
+            return tuple(proto.ints[:])
 
         def lifted(item: Any) -> Any:
             if isinstance(item, onnx.GraphProto):
@@ -177,6 +194,7 @@ def _reads(proto: onnx.NodeProto) -> list[str]:
     for attribute in proto.attribute:
         for body in [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs:
             own = {item.name for item in (*body.input, *body.initializer)}  # type: ignore[attr-defined]
+            own.update(sparse.values.name for sparse in body.sparse_initializer)
             own.update(name for node in body.node for name in node.output)
             read = [name for node in body.node for name in _reads(node)]
             names += (name for name in (*read, *(o.name for o in body.output)) if name not in own)
@@ -235,9 +253,11 @@ def _leftovers(proto: M, *fields: str) -> M | None:
     return type(proto)(**kept) if kept else None
 
 
-def _node_leftovers(proto: onnx.NodeProto, values: dict[str, Any]) -> onnx.NodeProto | None:
+def _node_leftovers(
+    proto: onnx.NodeProto, settings: list[AttributeProto], values: dict[str, Any]
+) -> onnx.NodeProto | None:
     """Devices, and what an attribute's value does not tell: its doc, or an empty list's kind."""
-    odd = [a for a in proto.attribute if a.doc_string or values[a.name] == ()]
+    odd = [a for a in settings if a.doc_string or values[a.name] == ()]
     if not odd and not proto.device_configurations:
         return None
     headers = [AttributeProto(name=a.name, type=a.type, doc_string=a.doc_string) for a in odd]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import mmap
+import os
 import warnings
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from onnxpass.errors import FileError, one_line
+from onnxpass.io.wire import without_weights
 
 _TEXT_FORMATS = frozenset({"json", "onnxtxt", "textproto"})
 _PARSE_ERRORS = (
@@ -50,29 +51,36 @@ def file_format(path: Path) -> str:
     return name if name in _TEXT_FORMATS else "protobuf"
 
 
-def read_proto(path: Path) -> onnx.ModelProto:
-    """Parse a model file, and leave its external data unread."""
+def read_proto(path: Path) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, memoryview]]]:
+    """Parse a model file, and leave its external data unread.
+
+    Returns:
+        The model, and those of its initializers that lack their `raw_data`, each with that data.
+    """
+    data, form = _read_bytes(path), file_format(path)
+    rest, places = without_weights(data) if form == "protobuf" else (data, {})
+    proto = parse_proto(rest, str(path), form)
+    return proto, [(proto.graph.initializer[index], data[place]) for index, place in places.items()]
+
+
+def _read_bytes(path: Path) -> memoryview:
     try:
         with path.open("rb") as file:
-            size = path.stat().st_size if path.is_file() else 0
-            if size > onnx.checker.MAXIMUM_PROTOBUF:
+            if os.fstat(file.fileno()).st_size > onnx.checker.MAXIMUM_PROTOBUF:
                 cause = recognize(file.read(4096)) or "is over 2 GB, which no ONNX file can be."
                 raise FileError(f"{path} {cause}")
-            # Mapping saves a copy of the whole file. A pipe or an empty file cannot be mapped.
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if size else file.read()
+            return memoryview(file.read())
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from error
-    return parse_proto(data, str(path), file_format(path))
 
 
-def parse_proto(data: bytes | mmap.mmap, subject: str, form: str = "protobuf") -> onnx.ModelProto:
+def parse_proto(data: bytes | memoryview, subject: str, form: str = "protobuf") -> onnx.ModelProto:
     """Parse a model. `subject` names it in an error."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The onnxtxt format is experimental")
             if form == "protobuf":
-                with memoryview(data) as view:
-                    proto = onnx.ModelProto.FromString(view)  # type: ignore[arg-type]
+                proto = onnx.ModelProto.FromString(data)  # type: ignore[arg-type]
             else:
                 proto = onnx.load_model_from_string(str(data, "utf-8-sig"), form)
     except _PARSE_ERRORS as error:
@@ -87,8 +95,8 @@ def parse_proto(data: bytes | mmap.mmap, subject: str, form: str = "protobuf") -
             cause = "is cut short or damaged, or is not an ONNX model."
         else:
             cause = f"is not valid {form}: {one_line(ValueError(detail))}"
-        raise FileError(f"{subject} {recognize(data[:4096]) or cause}") from error
-    require_whole(proto, subject, recognize(data[:4096]))
+        raise FileError(f"{subject} {recognize(bytes(data[:4096])) or cause}") from error
+    require_whole(proto, subject, recognize(bytes(data[:4096])))
     return proto
 
 

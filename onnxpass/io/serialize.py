@@ -6,16 +6,15 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import onnx
-from google.protobuf.message import Message
 
 from onnxpass.io.lower import LoweredModel
+from onnxpass.io.wire import field_head
 from onnxpass.ir.tensors import Chunk
 
 DATA_TRAILER = b"\0external data written by onnxpass\0"
 """Ends each data file that we write, which tells it from anybody else's."""
 
 _PAGE_BYTES = 4096
-_LENGTH_DELIMITED = 2
 
 
 def write_data(lowered: LoweredModel, file: BinaryIO) -> None:
@@ -52,8 +51,11 @@ def protobuf_chunks(lowered: LoweredModel) -> Iterator[Chunk]:
             proto.ClearField("external_data")
             proto.ClearField("data_location")
         size = tensor.nbytes if tensor else 0
-        head = proto.SerializeToString() + (_field(proto, "raw_data", size) if tensor else b"")
-        entries.append((_field(graph, "initializer", len(head) + size) + head, tensor, size))
+        head = proto.SerializeToString()
+        if tensor:
+            head += field_head(proto.RAW_DATA_FIELD_NUMBER, size)
+        head = field_head(graph.INITIALIZER_FIELD_NUMBER, len(head) + size) + head
+        entries.append((head, tensor, size))
     graph.ClearField("initializer")
     rest = graph.SerializeToString()
     # Fields go in the order of their numbers, so that a file cut short lacks its opsets.
@@ -64,19 +66,10 @@ def protobuf_chunks(lowered: LoweredModel) -> Iterator[Chunk]:
             model.ClearField(descriptor.name)
     model.ClearField("graph")
     yield model.SerializeToString()
-    yield _field(model, "graph", len(rest) + sum(len(head) + size for head, _, size in entries))
+    length = len(rest) + sum(len(head) + size for head, _, size in entries)
+    yield field_head(model.GRAPH_FIELD_NUMBER, length)
     yield rest
     for head, tensor, _ in entries:
         yield head
         yield from tensor.chunks() if tensor else ()
     yield after.SerializeToString()
-
-
-def _field(message: Message, name: str, length: int) -> bytes:
-    """What precedes a field of `length` bytes in protobuf's wire format."""
-    number = message.DESCRIPTOR.fields_by_name[name].number
-    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(length)
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

@@ -99,7 +99,8 @@ class Value(_Member):
     def uses(self) -> list[Use]:
         """Each operand that reads this value, in bodies too. An output is a return node's."""
         targets = self.graph.topology.targets(self)
-        return [Use(node, slot) for node in self.users for slot in sorted(targets[node])]
+        uses = [Use(node, slot) for node, slots in targets.items() for slot in slots]
+        return uses if len(uses) < 2 else sorted(uses, key=lambda use: (use.node.id, use.slot))
 
     @property
     def users(self) -> list[Node]:
@@ -123,7 +124,9 @@ class Value(_Member):
             fixed = isinstance(self.initializer, Tensor) and not self.is_input
             return self.initializer if fixed else None  # type: ignore[return-value]
         node = self.producer
-        return constant_tensor(node.attributes) if node and node.is_op("Constant") else None
+        if node and node.op_type == "Constant" and not node.domain:
+            return constant_tensor(node.attributes)
+        return None
 
     @property
     def array(self) -> Array | None:
@@ -139,13 +142,13 @@ class Value(_Member):
     @property
     def dtype(self) -> DType:
         """The inferred element type, or `DType.UNDEFINED`."""
-        found = self.type
+        found = self.graph._module.inference.type_of(self)
         return found.dtype if isinstance(found, TensorType) else DType.UNDEFINED
 
     @property
     def shape(self) -> Shape | None:
         """The inferred dims, if the rank is known."""
-        found = self.type
+        found = self.graph._module.inference.type_of(self)
         return found.shape if isinstance(found, TensorType) else None
 
     @property
@@ -509,6 +512,8 @@ class Graph(Recorded):
 
     def sees(self, value: Value) -> bool:
         """Whether nodes of this scope may read `value`."""
+        if value.graph is self:
+            return self.topology.holds(value)
         scope: Graph | None = self
         while scope is not None and scope is not value.graph:
             scope = scope.parent

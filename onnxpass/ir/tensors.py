@@ -54,9 +54,10 @@ class Tensor:
         self.extent = extent
         self.proto: onnx.TensorProto | None = None
         self._array: Array | None = None
+        self._raw_data: memoryview | None = None
         if isinstance(data, onnx.TensorProto):
             self.proto = data
-            self.dtype, self.shape = DType(data.data_type), tuple(data.dims)
+            self.dtype, self.shape = DType(data.data_type), tuple(data.dims[:])
             return
         array = np.array(data, order="C")
         if array.dtype.kind in "OUS" and not _is_all_text(data):
@@ -96,6 +97,9 @@ class Tensor:
         if self.extent and self.dtype.bits >= 8:
             data = self.extent.source.read(self.extent.offset, self.nbytes)
             array = np.frombuffer(data, self.dtype.numpy).reshape(self.shape)
+        elif self._raw_data is not None and self.dtype.bits >= 8:
+            array = np.frombuffer(self._raw_data, self.dtype.numpy).reshape(self.shape)
+            array = array if array.flags.aligned else array.copy()
         else:
             array = _decode(self.to_proto())
         array.flags.writeable = False
@@ -109,6 +113,8 @@ class Tensor:
             for start in range(0, self.nbytes, _CHUNK_BYTES):
                 length = min(_CHUNK_BYTES, self.nbytes - start)
                 yield self.extent.source.read(self.extent.offset + start, length)
+        elif self._raw_data is not None:
+            yield self._raw_data
         elif self.proto is not None and self.proto.HasField("raw_data"):
             data = self.proto.raw_data
             if len(data) != self.nbytes:
@@ -147,7 +153,7 @@ class Tensor:
         """A TensorProto that holds the data. It may be shared, so do not change it."""
         if self.proto is None:
             return numpy_helper.from_array(self.array)
-        if self.extent is None:
+        if self.extent is None and self._raw_data is None:
             return self.proto
         proto = self.header()
         proto.raw_data = b"".join(self.chunks())
@@ -155,6 +161,13 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"Tensor({self.type})"
+
+
+def with_raw_data(header: onnx.TensorProto, data: memoryview) -> Tensor:
+    """The tensor that `header` would be with this `raw_data`, which is shared and not copied."""
+    tensor = Tensor(header)
+    tensor._raw_data = data
+    return tensor
 
 
 def _is_all_text(data: ArrayLike) -> bool:

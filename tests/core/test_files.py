@@ -17,7 +17,7 @@ from onnxpass.cli import main
 from onnxpass.io import external
 from onnxpass.ir import spill
 from onnxpass.testing import parse_model
-from protos import parse
+from protos import normalized, parse
 
 ONES = np.ones(512, np.float32)
 
@@ -244,3 +244,34 @@ def test_a_loaded_model_outlives_changes_to_its_file(tmp_path):
     loaded = onnxpass.load(path)
     path.write_bytes(b"")
     np.testing.assert_array_equal(loaded.value("w").array, weights)
+
+
+def large_weights():
+    proto = parse("g (float[1] x) => (float[1] y) <float[1] small = {3}> { y = Add(x, small) }")
+    for name, dtype in ("a", np.float32), ("odd", np.uint8), ("b", np.float64):
+        tensor = onnx.numpy_helper.from_array(np.arange(70_001).astype(dtype), name)
+        tensor.doc_string = "It follows the data in the file."
+        proto.graph.initializer.append(tensor)
+    proto.graph.initializer.append(onnx.helper.make_tensor("typed", 1, [20_000], np.ones(20_000)))
+    return proto
+
+
+def test_large_weights_are_read_round_protobuf(tmp_path):
+    onnx.save(large_weights(), tmp_path / "m.onnx")
+    model = onnxpass.load(tmp_path / "m.onnx")
+    held = [v.name for v in model.graph.initializers if v.constant.proto.ByteSize() > 100]
+    assert held == ["typed"]
+    assert model.value("b").array.flags.aligned
+    assert normalized(model.to_proto()) == normalized(large_weights())
+
+
+def test_a_file_with_large_weights_that_is_damaged_is_named(tmp_path):
+    path, proto = tmp_path / "m.onnx", large_weights()
+    data = proto.SerializeToString()
+    for length in 9, 5000, 300_000, len(data) - 7:
+        path.write_bytes(data[:length])
+        with pytest.raises(FileError, match="cut short"):
+            onnxpass.load(path)
+    proto.graph.initializer[1].dims[0] += 1
+    onnx.save(proto, path)
+    assert [fault.kind for fault in onnxpass.check(path)] == ["weights"]

@@ -7,18 +7,21 @@ import weakref
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxpass
 from onnxpass import OnnxpassError, UsageError
-from onnxpass.testing import parse_model
+from protos import parse
 
 
 def layer(width=32):
     text = (
         f"g (float[1, {width}] x) => (float[1, {width}] y) {{ h = MatMul(x, w) y = Identity(h) }}"
     )
-    return parse_model(text, weights={"w": np.eye(width, dtype=np.float32)}).to_proto()
+    proto = parse(text)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(width, dtype="f"), "w"))
+    return proto
 
 
 @pytest.fixture

@@ -59,6 +59,10 @@ def contents():
         "optimize a.onnx -o out.onnx --report out.onnx.data",
         "merge a.onnx b.onnx -o out.onnx --connect y=x --report b.onnx",
         "merge b.onnx a.onnx -o a.onnx.data --connect y=x",
+        "export-weights b.onnx -o out.onnx --files w=b.onnx",
+        "export-weights a.onnx -o out.onnx --files w=a.onnx.data",
+        "export-weights a.onnx -o b.onnx --files w=b.onnx",
+        "replace-weights a.onnx -o out.onnx --weights w=w.npy --report w.npy",
         "optimize a.onnx -o out.onnx --feeds f.npz --report f.npz",
         "run a.onnx -o p.txt -p @p.txt",
         "optimize a.onnx -o out.onnx --plugin plugin.py --report plugin.py",
@@ -180,6 +184,17 @@ def test_a_full_disk_or_ctrl_c_leaves_the_earlier_model(monkeypatch, error, fail
     assert contents() == before
 
 
+def test_an_export_to_a_full_disk_keeps_the_earlier_file(capsys, monkeypatch):
+    def sync(_):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    onnx.save(layer(), "m.onnx")
+    Path("w.npy").write_bytes(b"earlier")
+    monkeypatch.setattr(os, "fsync", sync)
+    assert cli(capsys, "export-weights m.onnx -o out.onnx --files w=w.npy --no-verify")[0] == 2
+    assert contents()["w.npy"] == b"earlier"
+
+
 def test_a_kill_after_any_rename_leaves_a_model_with_its_own_data(monkeypatch):
     onnxpass.save(layer(1, "Relu"), "m.onnx", external_data=True)
     states, replace = [], Path.replace
@@ -244,7 +259,7 @@ def test_a_load_that_a_save_overtakes_does_not_mix_graph_and_weights(monkeypatch
     def read_and_be_overtaken(path):
         proto = onnx.load(path, load_external_data=False)
         onnxpass.save(layer(2, "Neg"), path, external_data=True)
-        return proto
+        return proto, []
 
     onnxpass.save(layer(), "m.onnx", external_data=True)
     monkeypatch.setattr("onnxpass.model.read_proto", read_and_be_overtaken)
