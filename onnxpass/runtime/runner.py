@@ -202,9 +202,6 @@ def declared_inputs(model: Module) -> list[ValueInfo]:
     ]
 
 
-input_ports = declared_inputs
-
-
 def as_arrays(feeds: Feeds) -> dict[str, Any]:
     """The feeds as a session takes them, which is without numpy scalars."""
     if isinstance(feeds, dict) and not any(isinstance(v, np.generic) for v in feeds.values()):

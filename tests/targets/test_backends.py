@@ -13,6 +13,9 @@ from real_runtimes import BACKENDS
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
+ONLY_ONNXRUNTIME = """<ir_version: 8, opset_import: ["": 13, "ai.onnx.ml": 1]>
+g (float[2, 2] x) => (float[2, 2] y) { y = ai.onnx.ml.Binarizer(x) }"""
+
 
 def dense():
     weight = np.random.default_rng(0).standard_normal((32, 32)).astype(np.float32)
@@ -47,9 +50,12 @@ def test_bench_compares_runtimes(backend):
     assert result.to_json()["backends"][backend] == backend_version(backend)
 
 
-def test_diff_compares_runtimes(backend, tmp_path, capsys):
+def test_diff_compares_runtimes(backend, tmp_path):
     save(dense(), path := str(tmp_path / "m.onnx"))
     assert main(["diff", path, path, "--backend", backend]) == 0
+    save(parse_model(ONLY_ONNXRUNTIME), path)
+    assert main(["diff", path, path]) == 0
+    assert main(["diff", path, path, "--backend", backend]) == 1
 
 
 def test_importing_it_loads_no_telemetry(backend):

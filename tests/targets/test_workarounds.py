@@ -34,6 +34,8 @@ REFLECT = """g (float[1, 8] x) => (float[1, 11] y) <int64[4] p = {0, 0, 0, 3}> {
     y = Pad<mode = "reflect">(x, p) }"""
 RMS = "g (float[1, 2, 4] x) => (float[1, 2, 4] y) <float[4] s = {1, 2, 3, 4}> { y = RMSNormalization(x, s) }"
 ATTENTION = "g (float[1, 2, 3, 4] q, float[1, 2, 3, 4] k, float[1, 2, 3, 4] v) => (float[1, 2, 3, 4] y) { y = Attention(q, k, v) }"
+CAUSAL = """g (float[1, 2, 2, 2] x) => (float[1, 2, 2, 2] y) <bool[2, 2] seen = {1, 0, 1, 1}, float low = {-9}> {
+    y = Where(seen, x, low) }"""
 FEEDS = {MASK: {"mask": np.array([[1, 1, 0, 0]], np.float32)}}
 
 
@@ -62,6 +64,7 @@ def is_right(model, backend, feeds, expected):
         case("opencv", "pool", POOL, version="4."),
         case("opencv", "backwards", BACKWARDS, version="4."),
         case("opencv", "unsqueeze", UNSQUEEZE, version="4."),
+        case("opencv", "bools", CAUSAL, version="4."),
         case("opencv", "clip", CLIP, version="4."),
         case("opencv", "reflect", REFLECT, version="4."),
         case("opencv", "rms", RMS, 23, version="4."),
@@ -92,6 +95,7 @@ def test_what_a_runtime_gets_wrong_comes_right(backend, text, opset, version):
     ("rule", "text", "ops"),
     [
         (workarounds.shield_mask_product, MASK, ["Sub", "Min", "Mul", "Add"]),
+        (workarounds.store_bools_as_floats, CAUSAL, ["Cast", "Where"]),
         (workarounds.pad_before_pool, POOL, ["Pad", "AveragePool"]),
         (workarounds.reverse_by_slices, BACKWARDS, ["Slice", "LSTM", "Slice"]),
         (

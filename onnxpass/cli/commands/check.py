@@ -18,12 +18,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's arguments."""
     parser.add_argument("model", metavar="IN", help="the model to read")
     parser.add_argument("--all", action="store_true", help="list every fault of a kind")
+    parser.add_argument(
+        "--target",
+        metavar="NAME",
+        help="also list what openvino, opencv, tract or a .toml profile would refuse",
+    )
     add_custom_ops_flag(parser)
     add_json_flag(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
     """Run the command."""
-    faults = check(args.model, custom_ops=args.custom_ops)
+    faults = check(args.model, custom_ops=args.custom_ops, target=args.target)
     emit(args, {"faults": list(map(asdict, faults))}, render_faults(faults, everything=args.all))
     return int(any(fault.severity == "error" for fault in faults))

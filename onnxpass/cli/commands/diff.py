@@ -21,6 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
     values = parser.add_argument_group("values")
     values.add_argument("--no-values", action="store_true", help="do not run the models")
+    values.add_argument(
+        "--backend", metavar="NAME", help="run B in openvino, opencv or tract, and A in onnxruntime"
+    )
     add_feeds_flag(values)
     add_tolerance_flags(values)
     add_custom_ops_flag(values)
@@ -36,6 +39,7 @@ def execute(args: argparse.Namespace) -> int:
         rtol=args.rtol,
         atol=args.atol,
         custom_ops=args.custom_ops,
+        backend=args.backend,
     )
     emit(args, found.to_json(), render_diff(found, everything=args.all))
     return int(found.is_different)

@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 
 from onnxpass import (
-    Checkpoint,
     Context,
     DType,
     Feeds,
@@ -119,7 +118,10 @@ class Adaptation:
         for plan in self.plans:
             self._apply(plan)
             outcome = repair(model, self.context, self.target, trial, feeds)
-            if outcome.failure is None and self._finish(outcome, original, start, feeds):
+            # The last plan only legalizes, which is needed whatever it costs.
+            may_lose = plan is self.plans[-1]
+            rival = original if start.changed and not may_lose else None
+            if outcome.failure is None and self._finish(outcome, rival, feeds):
                 return
             failed.append(outcome)
             start.rollback()
@@ -128,17 +130,15 @@ class Adaptation:
         if original is None:
             raise PassError(self._refusal(failed[-1], feeds))
         name = self.target.name
-        self.context.note(f"no rewrite runs right and as fast in {name}, so none was kept")
+        self.context.note(f"only the original runs right in {name}, so no rewrite was kept")
 
-    def _finish(
-        self, outcome: Repair, original: Runner | None, start: Checkpoint, feeds: Sequence[Feeds]
-    ) -> bool:
-        """Tune a model that runs right, and say whether it is as fast as an original that did."""
+    def _finish(self, outcome: Repair, original: Runner | None, feeds: Sequence[Feeds]) -> bool:
+        """Tune a model that runs right, and say whether it is as fast as `original`, if any."""
         name, trial = self.target.name, self._trial
         tuner = Tuner(self.model, self.context, trial.runtime, criterion=trial.tolerance)
         notes = [f"{name} failed at {culprit.where}, now rewritten" for culprit in outcome.repaired]
         notes += self._tune(tuner, outcome.target, feeds)
-        if original and start.changed:
+        if original:
             gain = tuner.race(original, Runner(self.model, trial.runtime))
             if gain.is_loss:
                 return False
@@ -165,10 +165,11 @@ class Adaptation:
     def _tune(self, tuner: Tuner, target: Target, feeds: Sequence[Feeds]) -> list[str]:
         """Keep the candidates that win, and return a line on each that applied."""
         candidates = [*target.candidates, *plugin_candidates(self._trial.runtime.backend)]
-        start = self.model.checkpoint()
+        start, warned = self.model.checkpoint(), len(self.context.warnings)
         with self.context.refusing(target.objections):
             cleanup = Simplify(), _legalizing(target)
             choice = tuner.search(candidates, cleanup=cleanup, seconds=_TUNING_SECONDS)
+            del self.context.warnings[warned:]  # The winners give theirs again.
             self.context.run(*choice.passes)
         # The tuner has checked the values only on the feeds that it timed.
         if start.changed and (failure := self._trial.failure(self.model, feeds)):

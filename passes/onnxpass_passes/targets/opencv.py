@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxpass import DType, MissingRuntimeError, Node, Target, backend_version
+from onnxpass import MissingRuntimeError, Node, Target, backend_version
 from onnxpass_passes.targets import workarounds
 from onnxpass_passes.targets.candidates import CANDIDATES
 
@@ -30,6 +30,8 @@ def _objection_in_4(node: Node) -> str | None:
         return f"OpenCV 4 has no {node.op_type}"
     if node.is_op("Unsqueeze") and len(node.get("axes") or ()) > 1:
         return "OpenCV 4 adds only one axis at a time"
+    if node.is_op("Slice") and isinstance(steps := node.get("steps"), tuple) and min(steps) < 0:
+        return "OpenCV 4 does not slice backwards"
     if node.is_op("Clip") and node.output.dtype.is_integer:
         return "OpenCV 4 clips only floats"
     if node.is_op("Pad") and node.get("mode") != "constant":
@@ -38,7 +40,7 @@ def _objection_in_4(node: Node) -> str | None:
         return f"OpenCV 4 computes this {node.op_type} wrongly"
     if workarounds.counts_its_padding(node):
         return "OpenCV 4 leaves the padding out of an average"
-    if any(value.constant and value.dtype is DType.BOOL for value in node.operands):
+    if workarounds.reads_stored_bools(node):
         return "OpenCV 4 reads no constant of bools"
     return _objection(node)
 
@@ -56,6 +58,7 @@ OPENCV_4 = Target(
     decompositions=(
         workarounds.tanh_as_sigmoid,
         workarounds.pad_before_pool,
+        workarounds.store_bools_as_floats,
         workarounds.reverse_by_slices,
     ),
     candidates=CANDIDATES,

@@ -13,6 +13,7 @@ from onnxpass import (
     Builder,
     Context,
     Contract,
+    DType,
     Edit,
     Model,
     Node,
@@ -105,6 +106,25 @@ def reverse_by_slices(b: Builder, root: Node) -> list[Value | None] | None:
 
     forward = b.like(root, flipped(root.operands[0]), *root.inputs[1:], direction=None)
     return [flipped(forward.output) if root.outputs[0] else None, *forward.outputs[1:]]
+
+
+def reads_stored_bools(node: Node) -> bool:
+    """Whether an operand is a constant of bools, such as a causal mask."""
+    return any(value.constant and value.dtype is DType.BOOL for value in node.operands)
+
+
+@rule(op.any, since_opset=6)
+def store_bools_as_floats(b: Builder, root: Node) -> Node | None:
+    """A constant of bools is a Cast of a constant of floats."""
+    if root.bodies or root.is_op("Cast") or not reads_stored_bools(root):
+        return None
+
+    def stored(value: Value | None) -> Value | None:
+        if value is None or value.constant is None or value.dtype is not DType.BOOL:
+            return value
+        return b.Cast(b.constant(value.constant, DType.FLOAT32), to=DType.BOOL)
+
+    return b.like(root, *map(stored, root.inputs))
 
 
 def name_dims(model: Model) -> None:
