@@ -149,7 +149,7 @@ def test_the_split_command_and_merging_its_halves(files, capsys, first):
         0,
         ["verified"] * 2,
     )
-    line = f"merge {first} b.onnx -o whole.onnx --connect layer*=layer* --share *mask"
+    line = f"merge {first} b.onnx -o whole.onnx --connect layer*=layer* --share *mask --require-verified"
     assert cli(capsys, line)[0] == 0
     feeds = prompt(2, past=3)
     expected, found = Runner(decoder()).run(feeds), Runner(onnxpass.load("whole.onnx")).run(feeds)

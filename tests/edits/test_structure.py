@@ -132,7 +132,6 @@ def test_an_edit_that_breaks_a_node_is_refused_without_verification_too():
         'remove_nodes(names=["negate"])',
     ],
 )
-@pytest.mark.xfail(reason="not in the framework yet")
 def test_the_verdict_says_what_was_compared_and_how_far_outputs_moved(chain, pipeline):
     verdict = str(onnxpass.run(chain, pipeline).verdict)
     assert "the original, run in pieces around" in verdict

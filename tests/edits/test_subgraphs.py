@@ -218,7 +218,6 @@ def test_a_custom_op_that_is_an_output_is_given_types():
     assert model.op_counts()["a.Pick"] == 1
 
 
-@pytest.mark.xfail(reason="not in the framework yet")
 def test_a_rule_that_makes_a_custom_op_can_be_tested():
     (x,), shapes = variables("x"), []
 

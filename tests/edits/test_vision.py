@@ -58,8 +58,11 @@ def test_where_each_pixel_comes_from(resize, size, scaled, offset, shape, opset)
 
 def test_bgr_comes_before_the_options_for_each_channel():
     edit = ImageInput("x", 0.5, (1, 2, 3), (1, 1, 2), "letterbox", bgr=True, fill=(2, 4, 10))
-    found = outputs(edited(passing("1,3,1,2", "float16"), edit), x=[[[[30, 20, 10]]]])
-    assert found == {"y": [[[[4, 0]], [[8, 0]], [[6, 1]]]]}
+    found = outputs(
+        edited(passing("1,3,4,8", "float16"), edit), x=np.tile([30, 20, 10], (1, 4, 4, 1))
+    )
+    rows = [[0, 0, 4, 4, 4, 4, 0, 0], [0, 0, 8, 8, 8, 8, 0, 0], [1, 1, 6, 6, 6, 6, 1, 1]]
+    assert found == {"y": [[[row] * 4 for row in rows]]}
 
 
 @pytest.mark.parametrize(
@@ -128,7 +131,6 @@ NOTHING = [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("opset", [9, 12, 21])
-@pytest.mark.xfail(reason="not in the framework yet")
 def test_nms_by_image_and_class(opset):
     model = edited(parse_model(CANDIDATES, opset=opset), AddNms("boxes", "scores", max_boxes=5))
     assert interface(model).endswith(

@@ -111,11 +111,6 @@ class Lookup:
         """The name of every tensor, those of inputs and outputs first."""
         return self._tensors.keys()
 
-    @property
-    def node_names(self) -> Collection[str]:
-        """The name of every node that has one."""
-        return self._nodes.keys()
-
     def has_tensor(self, name: str) -> bool:
         """Whether some tensor has this name."""
         return name in self._tensors

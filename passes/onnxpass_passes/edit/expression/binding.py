@@ -81,8 +81,9 @@ class Expressions:
         if raised:
             # A conversion may replace any value, but keeps its name.
             names = _named_apart(model, [*needed, *reads])
-            reason = f"{self._fragments[0].description} needs it"
             for domain in raised:
+                is_own = not domain and wanted[domain] == at_least
+                reason = f"{'the edit' if is_own else self._fragments[0].description} needs it"
                 require_opset(model, self._context, wanted[domain], reason, domain)
             self.lookup = Lookup(model)
             self._current = {value: self.lookup.tensor(name) for value, name in names.items()}

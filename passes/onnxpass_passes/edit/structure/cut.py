@@ -126,15 +126,18 @@ def _can_start(value: Value) -> bool:
     return is_inner(value) or (value.is_input and value.graph.parent is None)
 
 
-def _ends(model: Model, lookup: Lookup, patterns: Iterable[str]) -> dict[str, Value]:
+def _ends(model: Model, lookup: Lookup, patterns: Collection[str]) -> dict[str, Value]:
     """The tensors that become outputs, by their names as such."""
     outputs = {output.name: output.value for output in model.graph.outputs}
+    found = {p: lookup.results(p, is_inner) for p in patterns if p not in outputs}
+    named = public_names(model, (value for values in found.values() for value in values))
+    names = {value: name for name, value in named.items()}
     ends: dict[str, Value] = {}
     for pattern in patterns:
         if pattern in outputs:
             ends[pattern] = outputs[pattern]
         else:
-            ends |= public_names(model, lookup.results(pattern, is_inner))
+            ends |= {names[value]: value for value in found[pattern]}
     return ends
 
 

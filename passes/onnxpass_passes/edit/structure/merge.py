@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,9 +18,11 @@ from onnxpass import (
     Contract,
     Dim,
     Edit,
+    Feeds,
     Model,
     Output,
     PassError,
+    RunError,
     Runner,
     TensorType,
     Trial,
@@ -33,7 +36,7 @@ from onnxpass import (
     types_conflict,
 )
 from onnxpass_passes.cleanup import InlineFunctions
-from onnxpass_passes.common.interface import unused_name
+from onnxpass_passes.common.interface import named_sizes, unused_name
 from onnxpass_passes.common.lookup import filled, matching
 from onnxpass_passes.common.opsets import require_opset
 from onnxpass_passes.common.promotion import is_number
@@ -88,6 +91,7 @@ class Merge(Edit):
         ]
         unused, unshared, stages = dict.fromkeys(pairs), dict.fromkeys(self.share), []
         offered, known = dict[str, Output](), [value.name for value in model.graph.inputs]
+        renamed: dict[str, str] = {}
         for number, source in enumerate(self.models, 2):
             other, label = _loaded(source, number)
             runner = Runner(other, context.runtime.reference)
@@ -108,7 +112,7 @@ class Merge(Edit):
                     unshared.pop(pattern, None)
             given |= {name: offered[output].value for name, output in wires.items()}
             leaving = set() if self.keep else set(wires.values())
-            _Join(model, other, context, label, self.cast).add(given, leaving, number)
+            renamed |= _Join(model, other, context, label, self.cast).add(given, leaving, number)
             _keep_notes(model, other, number)
             stages.append(_Stage(runner, wires))
             known += names
@@ -119,7 +123,7 @@ class Merge(Edit):
             )
         for name in unshared:
             raise UsageError(f"no two models have an input {name!r}.{did_you_mean(name, known)}")
-        return _InTurn(stages)
+        return _InTurn(stages, renamed)
 
 
 def _loaded(source: Any, number: int) -> tuple[Model, str]:
@@ -173,8 +177,11 @@ class _Join:
     label: str
     cast: bool
 
-    def add(self, given: Mapping[str, Value], leaving: set[str], number: int) -> None:
-        """Copy the other model in. It reads `given`, and the outputs in `leaving` go."""
+    def add(self, given: Mapping[str, Value], leaving: set[str], number: int) -> dict[str, str]:
+        """Copy the other model in. It reads `given`, and the outputs in `leaving` go.
+
+        Returns the old names of its dims that got new ones, by those.
+        """
         graph, source = self.model.graph, self.other.graph
         kept = [output for output in graph.outputs if output.name not in leaving]
         taken = {*(value.name for value in graph.inputs), *(output.name for output in kept)}
@@ -193,10 +200,11 @@ class _Join:
             for value in source.inputs
             if value.name in given
         }
-        self._separate_dims(fitted, number)
+        renamed = self._separate_dims(fitted, number)
         inputs = [fitted.get(value) or self._new_input(value) for value in source.inputs]
         results = zip(source.outputs, Builder(graph).inline(source, inputs), strict=True)
         graph.set_outputs([*kept, *(replace(output, value=value) for output, value in results)])
+        return renamed
 
     def _fitted(self, value: Value, target: Value, stated: Type | None) -> Value:
         """What the other model's input `target` gets for `value`, whose type is also `stated`."""
@@ -211,7 +219,7 @@ class _Join:
             self.context.warn(f"{misfit}, so the result is right only where those agree")
         return value
 
-    def _separate_dims(self, fitted: Mapping[Value, Value], number: int) -> None:
+    def _separate_dims(self, fitted: Mapping[Value, Value], number: int) -> dict[str, str]:
         """One name means one size, which two models' dims are only if a connection says so."""
         own = {name for dim in _dims_of(self.model.graph.inputs) for name in dims.symbols(dim)}
         tied = dict(pair for target, value in fitted.items() for pair in _sizes(target, value))
@@ -223,6 +231,7 @@ class _Join:
         rename_dims(self.other, names)
         for old, new in names.items():
             self.context.note(f"the dim {old!r} of {self.label} is {new!r} now, as it may differ")
+        return {new: old for old, new in names.items()}
 
     def _new_input(self, source: Value) -> Value:
         value = self.model.graph.add_input(source.name)
@@ -264,11 +273,13 @@ class _Stage:
 @dataclass(frozen=True)
 class _InTurn(Contract):
     stages: list[_Stage]
+    renamed: Mapping[str, str]
+    """The old name of each dim that was given a new one."""
 
     compared_with = "the models, run in turn"
 
     def cases(self, trial: Trial) -> Iterator[Case]:
-        found = trial.after.usable_feeds(trial.given)
+        found = self._feeds(trial)
         trial.after.close()
         for feeds in found:
             outputs: dict[str, Any] = {}
@@ -280,6 +291,15 @@ class _InTurn(Contract):
                 )
                 stage.runner.close()
             yield Case(feeds, {spec.name: outputs[spec.name] for spec in trial.after.outputs})
+
+    def _feeds(self, trial: Trial) -> list[Feeds]:
+        if self.renamed:
+            # Such dims may differ. But the halves of a decoder need one length for both caches.
+            with contextlib.suppress(RunError):
+                sizes = named_sizes(trial.before, trial.before.usable_feeds(count=1)[0])
+                sizes |= {new: sizes[old] for new, old in self.renamed.items() if old in sizes}
+                return trial.after.usable_feeds(trial.given, sizes)
+        return trial.after.usable_feeds(trial.given)
 
 
 def _as_type(data: Any, kind: object) -> Any:

@@ -92,7 +92,7 @@ class ImageInput(Edit):
         if shape is None or len(shape) != 4:
             raise PassError(
                 f"{value.name!r} is {value.type}, not [batch, channels, height, width] or "
-                "[batch, height, width, channels]"
+                "[batch, height, width, channels]. add_axis adds a batch axis."
             )
         channels_last = self.channels == "last" if self.channels else _has_channels_last(value)
         _, height, width, count = _channels_last(shape, channels_last)
