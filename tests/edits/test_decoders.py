@@ -21,7 +21,11 @@ def stored_bytes(model):
 
 
 def test_a_switch_picks_either_model_and_the_weights_are_stored_once():
-    model = edited(decoder(cache=False), Merge([decoder()], switch="use_cache"))
+    model = edited(
+        decoder(cache=False),
+        Merge([decoder()], switch="use_cache"),
+        feeds=[prompt(2), prompt(1, past=2)],
+    )
     assert [node.op_type for node in model.graph.nodes] == ["If"]
     assert stored_bytes(model) < 1.01 * stored_bytes(decoder())
     assert interface(model).startswith(

@@ -77,6 +77,7 @@ class Merge(Edit):
         if len(self.models) > 1 or self.connect or self.cast or self.keep:
             raise UsageError("switch takes two models, and none of connect, cast and keep")
         other, label = _loaded(self.models[0], 2)
+        context.accept_feeds_of(other)
         contract = EitherModel(Runner(other, context.runtime.reference), self.switch)
         _align(model, other, context, label)
         join_by_switch(model, other, context, self.switch, label)
