@@ -65,10 +65,13 @@ class Changes:
         """The value of the old state that `value` has taken the place of, or that it still is."""
         if old := next(filter(None, map(self.old_operand, value.uses)), None):
             return old
-        named = self._by_name.get(value.name, [])
-        if value in named or value in self._old_sources:
-            return value
-        return named[0] if len(named) == 1 and value.producer else None
+        return value if self.is_old(value) or value in self._old_sources else None
+
+    def namesake(self, value: Value) -> Value | None:
+        """The one value of the old state with this name, unless that is just the builder's."""
+        node, named = value.producer, self._by_name.get(value.name, [])
+        is_telling = node is not None and value.name != f"{node.op_type.lower()}_output"
+        return named[0] if is_telling and len(named) == 1 else None
 
     def is_altered(self, node: Node) -> bool:
         """Whether `node` is new, or computes something else than it did."""

@@ -39,7 +39,7 @@ class _Pair(NamedTuple):
     new: Value
     old: Value
     is_certain: bool
-    """A new branch, for one, has to be right only when it is taken."""
+    """A name may deceive, and a new branch has to be right only when it is taken."""
 
 
 class Coverage:
@@ -183,7 +183,7 @@ class Coverage:
             return _Pair(value, old, not self._is_edit)
         owner = use.node.graph.owner if use.node.is_return else None
         result = owner.outputs[use.slot] if owner and owner.is_op("If") else None
-        old = result and self._changes.counterpart(result)
+        old = self._changes.namesake(value) or (result and self._changes.counterpart(result))
         return _Pair(value, old, is_certain=False) if old else None
 
     def _compare_alone(self, pairs: Sequence[_Pair], tight: bool) -> Verdict:
