@@ -53,13 +53,17 @@ class Frame:
 
     def facts(self, value: Value) -> Facts:
         """What holds for `value`."""
-        if value not in self.known:
-            for pending in (
-                order.postorder([value], self._missing) if self._missing(value) else [value]
-            ):
-                if pending not in self.known:
-                    self._infer(pending)
-        return self.known[value]
+        known = self.known
+        if value not in known:
+            needs = _needs(value)
+            if missing := [needed for needed in needs if needed not in known]:
+                # Most are constants, which need nothing themselves and so no search.
+                is_deep = any(needed.producer or needed.is_input for needed in missing)
+                for pending in order.postorder(missing, self._missing) if is_deep else missing:
+                    if pending not in known:
+                        self._infer(pending, _needs(pending))
+            self._infer(value, needs)
+        return known[value]
 
     def site(self, node: Node) -> Site:
         """`node` as an inference rule sees it. Raises `NotKnown` if it needs a caller."""
@@ -73,15 +77,16 @@ class Frame:
                 for k, v in attributes.items()
             )
             attributes = {name: value for name, value in pairs if value is not None}
-        inputs = [OMITTED if value is None else self.facts(value) for value in node.inputs]
+        known = self.known
+        inputs = [OMITTED if v is None else known.get(v) or self.facts(v) for v in node.inputs]
         return Site(node, inputs, attributes, f"{self._key}{node.id}")
 
     def _missing(self, value: Value) -> list[Value]:
         return [needed for needed in _needs(value) if needed not in self.known]
 
-    def _infer(self, value: Value) -> None:
+    def _infer(self, value: Value, needs: Sequence[Value]) -> None:
         node, owner = value.producer, value.graph.owner if value.is_input else None
-        depth = 1 + max((self.depths.get(needed, 0) for needed in _needs(value)), default=0)
+        depth = 1 + max([0, *filter(None, map(self.depths.get, needs))])
         results: Sequence[Facts] = []
         targets: Sequence[Value | None] = [value]
         try:
@@ -102,7 +107,7 @@ class Frame:
 
     def _infer_node(self, site: Site) -> Sequence[Facts]:
         node = site.node
-        if function := node.graph.module.callee(node):
+        if function := node.graph._module.callee(node):
             self.calls.add(node)
             if self._nesting >= _MAX_NESTING:
                 return []
@@ -248,7 +253,7 @@ class Inference:
                 self.forget()
             return
         stale = [subject] if isinstance(subject, Value) else _affected(subject)
-        if subject.graph.root is not subject.graph.module.graph:
+        if self.frame.calls and subject.graph.root is not subject.graph.module.graph:
             stale += (value for call in self.frame.calls for value in call.results)
             self.frame.calls.clear()
         while stale:
@@ -264,6 +269,8 @@ def _operand_types(result: Value) -> list[Type | None]:
 
 def _needs(value: Value) -> list[Value]:
     if node := value.producer:
+        if not node.bodies:
+            return node.operands
         return node.operands + [output.value for body in node.bodies for output in body.outputs]
     owner = value.graph.owner if value.is_input else None
     return order.dependencies(owner) if owner else []

@@ -108,8 +108,7 @@ class Matcher:
         count = len(pattern.inputs)
         inputs = (*node.inputs, *[None] * count)[:count]
         yield from self._each(pattern.inputs, inputs, settled)
-        swappable = count == node.input_count == 2 and ops.has(node, ops.Trait.COMMUTATIVE)
-        if swappable:
+        if count == node.input_count == 2 and ops.has(node, ops.Trait.COMMUTATIVE):
             yield from self._each(pattern.inputs, inputs[::-1], settled)
 
     def _each(

@@ -61,7 +61,11 @@ class Rule:
 
     def attempt(self, root: Node, matcher: Matcher) -> tuple[Match, dict[Value, Value]] | None:
         """Build the replacement for the first match at `root` that the function accepts."""
-        if self._fits_any_root and not matcher.explains and not root.has_references:
+        if (
+            self._fits_any_root
+            and not matcher.explains
+            and not (root.attributes and root.has_references)
+        ):
             return self._attempt_anywhere(root)
         if self._operand_ops and not matcher.explains and not _reads(root, self._operand_ops):
             return None
@@ -74,7 +78,7 @@ class Rule:
             if not self._shared and len(match.nodes) > 1 and (user := _outside_user(match, roots)):
                 matcher.miss(match, lambda: f"{user[0]} is also needed by {user[1]}")
                 continue
-            position, first_new = journal.position, next(root.graph.module.ids)
+            position, first_new = journal.position, next(root.graph._module.ids)
             arguments: dict[str, Any] = {
                 name: match.bindings.get(name) for name in self._parameters
             }
@@ -99,7 +103,7 @@ class Rule:
 
     def _attempt_anywhere(self, root: Node) -> tuple[Match, dict[Value, Value]] | None:
         """The same without matching, for a rule that is tried on every node."""
-        module = root.graph.module
+        module = root.graph._module
         position, first_new = module.journal.position, next(module.ids)
         if (result := self._build(Builder(root.graph), root=root)) is not None:
             replacements = _paired(result, [root])

@@ -18,6 +18,7 @@ from onnxpass import (
     Replacement,
     Rule,
     Tensor,
+    TensorType,
     UsageError,
     Value,
     op,
@@ -85,10 +86,7 @@ class _Folder:
         """Replace a node by its result, if inference knows that or all its inputs are constant."""
         if root.is_op("Constant", "Identity"):
             return None
-        is_possible = all(
-            v.initializer or v.producer in self._deferred or v.constant for v in root.operands
-        )
-        cone = self._cone(root) if is_possible else None
+        cone = self._cone(root) if all(map(self._is_known, root.operands)) else None
         if cone is None:
             return _fold_inferred(root) or self._end_float16_chains(root)
         self._deferred.add(root)
@@ -96,6 +94,9 @@ class _Folder:
             self._unrounded.add(root)
             return None
         return self._fold_cone(cone) or self._end_float16_chains(root)
+
+    def _is_known(self, value: Value) -> bool:
+        return value.producer in self._deferred or value.constant is not None
 
     def _fold_cone(self, cone: list[Node]) -> dict[Value, Value] | None:
         root = cone[-1]
@@ -185,9 +186,10 @@ def _is_quantized_weight(node: Node) -> bool:
 
 def _inferred(value: Value) -> Tensor | None:
     """The data of a value that is empty, or all of whose elements inference knows."""
-    shape, dtype = value.shape, value.dtype
-    if shape is None or not dtype:
+    kind = value.type
+    if not isinstance(kind, TensorType) or kind.shape is None or not kind.dtype:
         return None
+    shape, dtype = kind.shape, kind.dtype
     elements = () if 0 in shape else value.elements
     if elements is None or not all(isinstance(item, int) for item in (*shape, *elements)):
         return None

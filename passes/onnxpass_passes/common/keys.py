@@ -13,12 +13,13 @@ def operation_key(node: Node) -> Hashable:
     """The op, its attributes and which outputs it has. The node must have no bodies."""
     known = node.signature
     attributes = {**known.defaults, **node.attributes} if known else node.attributes
-    settings = frozenset((name, _exact(value)) for name, value in attributes.items())
-    present = tuple(value is not None for value in node.outputs)
-    return node.domain, node.op_type, node.overload, settings, present
+    settings = frozenset(zip(attributes, map(_exact, attributes.values()), strict=True))
+    return node.domain, node.op_type, node.overload, settings, tuple(map(bool, node.outputs))
 
 
 def _exact(value: Any) -> Hashable:
+    if isinstance(value, int | str):
+        return value
     if isinstance(value, tuple):
         return tuple(map(_exact, value))
     if isinstance(value, float):
