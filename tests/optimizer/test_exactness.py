@@ -51,6 +51,7 @@ def assert_same_bits(model, **feeds):
         "g = Gather(c, #0) r = Add(g, $1e-7) y = Range($0, r, $1)",
         "g = Gather(c, [0]) y = Resize(x, , g)",
         "s = CumSum(c, #0) u = Unsqueeze(s, [0]) m = ReduceMin(u) y = Floor(m)",
+        "q = Mul(c, c) s = ReduceSum(q) e = Add(s, $1e-12) r = Sqrt(e) y = Floor(r)",
         "e = Exp(c) l = Log(e) y = Floor(l)",
         "k = Size(x) w = Greater(k, #2) y = If(w) " + BRANCHES % ("Floor", "Neg"),
         "k = Size(x) w = Greater(k, #2) r = If(w) " + BRANCHES % ("Abs", "Neg") + " y = Floor(r)",
@@ -93,7 +94,15 @@ def test_steps_behind_calls(main, function):
     assert_unchanged("fuse", parse_model(text))
 
 
-@pytest.mark.parametrize("tail", ["y = Sqrt(h)", "y = Greater(h, $0)", "y = ArgMax<axis=1>(h)"])
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "y = Sqrt(h)",
+        "y = Greater(h, $0)",
+        "y = ArgMax<axis=1>(h)",
+        "e = Add(h, $1.1920929e-7) y = Log(e)",
+    ],
+)
 @pytest.mark.parametrize(
     "layer",
     [
@@ -213,7 +222,18 @@ def test_learned_constants_are_told_from_chosen_ones(dtype):
 
 
 def test_fractions_and_decimals_are_chosen():
-    fractions = [160 / 441, 1 / 255, 640 / 427, 1 / 3, 0.299, 0.587, 0.114, 1e-5, 0.04472]
+    fractions = [
+        160 / 441,
+        1 / 255,
+        640 / 427,
+        1 / 3,
+        1 / 22050,
+        0.299,
+        0.587,
+        0.114,
+        1e-5,
+        0.04472,
+    ]
     assert not is_learned(np.float32(fractions))
 
 

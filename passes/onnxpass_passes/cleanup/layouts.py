@@ -58,6 +58,8 @@ class Relayout:
     @staticmethod
     def of(node: Node, perm: Perm) -> Relayout | None:
         """None if the node cannot work in that layout, or is not known to."""
+        if ops.has(node, Trait.ELEMENTWISE):
+            return Relayout(list(ops.data_slots(node)), {}, node.results, 0)
         settings = _settings(node, perm)
         rule = None if settings is None else ops.axis_rule(node)
         if rule is None or settings is None:
@@ -84,6 +86,8 @@ class Region:
         self._graph = start.graph
         self._nodes: dict[Node, Relayout] = {}
         self._start = start
+        # Branches fan out upwards, each to a Transpose of its own. Downwards they are few.
+        self._max_debt = _MAX_NODES if upwards else 1
         self._costs: dict[Value, float] = {}
         """The values that would be transposed, and the Transposes that are added at each."""
 
@@ -102,8 +106,9 @@ class Region:
                 unseen = [other for other in self._neighbours(value) if other not in seen]
                 seen.update(unseen)
                 pending += unseen
-            if inside + sum(self._costs.values()) < 0:
-                return True
+            total = inside + sum(self._costs.values())
+            if total < 0 or total > self._max_debt:
+                return total < 0
         return False
 
     def rebuild(self, b: Builder) -> dict[Value, Value]:
@@ -142,7 +147,7 @@ class Region:
 
     def _cost(self, value: Value) -> float:
         """By how many Transposes the model grows at `value`."""
-        if _is_scalar(value, self._perm) and value.producer not in self._nodes:
+        if value.producer not in self._nodes and _is_scalar(value, self._perm):
             return 0
         is_crowded = value.user_count > _MAX_READERS
         readers = [] if is_crowded else self._outside_readers(value)
@@ -214,7 +219,7 @@ def _is_quantizer(node: Node) -> bool:
 def _settings(node: Node, perm: Perm) -> dict[str, Any] | None:
     """The settings that name axes, as they read in the other layout. None if there is no way."""
     rank = len(perm)
-    if ops.has(node, Trait.ELEMENTWISE) or node.is_op("PRelu"):
+    if node.is_op("PRelu"):
         return {}
     if not node.operands or node.has_references or node.operands[0].rank != rank:
         return None

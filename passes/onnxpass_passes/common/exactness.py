@@ -18,12 +18,14 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from onnxpass import DType, Node, Pattern, Replacement, Rule, Tensor, Value, ops
 from onnxpass.ops import Trait
 from onnxpass_passes.common.round_numbers import has_round_number, is_learned
 from onnxpass_passes.common.values import producer, uniform_value
+
+T = TypeVar("T")
 
 _SUMS = ("Add", "Mean", "Sub", "Sum")
 _NORMALIZATIONS = (
@@ -54,6 +56,7 @@ class Exactness:
     def __init__(self) -> None:
         self._exact: dict[Value, Exact] = {}
         self._needed: dict[Value, Exact] = {}
+        self._reaches_step: dict[Value, bool] = {}
         self._has_steps: dict[Node, bool] = {}
 
     def exact(self, value: Value) -> Exact:
@@ -62,6 +65,11 @@ class Exactness:
 
     def needed(self, value: Value) -> Exact:
         """What is exact in `value`, and reaches a step or a singularity."""
+        if not _may_be_float(value):
+            return Exact.NOTHING
+        # Most values reach no step at all, which is found out without reading a weight.
+        if not _solve(value, self._reaches_step, self._successors, self._is_before_step):
+            return Exact.NOTHING
         return _solve(value, self._needed, self._followers, self._backwards)
 
     def blurs(self, old: Value, replaced: Sequence[Node] | None, *, keeps_zeros: bool) -> bool:
@@ -87,6 +95,7 @@ class Exactness:
         """Drop what is needed of new values, which were looked at before they had their readers."""
         for value in values:
             self._needed.pop(value, None)
+            self._reaches_step.pop(value, None)
 
     def _sources(self, value: Value) -> list[Value]:
         """The values that decide what is exact in `value`."""
@@ -147,22 +156,35 @@ class Exactness:
         """What is exact in a sum, of whose first term `first` is."""
         terms = [first, *map(self.exact, addends)]
         # A bias of one or two numbers is too short to tell by itself that it was learned.
-        biases = [array for v in addends if (array := v.array) is not None]
+        biases = (array for v in addends if (array := v.array) is not None)
         variables = [first, *(self.exact(v) for v in addends if not v.constant)]
         is_biased = max(variables) is Exact.ZEROS and not all(map(has_round_number, biases))
         return Exact.NOTHING if is_biased or not all(terms) else max(terms)
 
+    def _successors(self, value: Value) -> list[Value]:
+        """The floats that `value` flows into, unless it meets a step at once."""
+        if self._meets_step(value):
+            return []
+        results = (result for node, slot in value.uses for result in _reached(node, slot))
+        return [v for v in results if _may_be_float(v) and not _guards_variance(v.producer)]
+
+    def _is_before_step(self, value: Value, successors: list[Value]) -> bool:
+        if successors:
+            return any(self._reaches_step[successor] for successor in successors)
+        return self._meets_step(value)
+
+    def _meets_step(self, value: Value) -> bool:
+        return any(self._is_step(node, slot) for node, slot in value.uses)
+
     def _followers(self, value: Value) -> list[Value]:
         """The values whose needs may become those of `value`."""
-        if not _may_be_float(value) or not self.exact(value):
+        if not self.exact(value):
             return []
-        if any(self._is_step(node, slot) for node, slot in value.uses):
-            return []
-        return [result for node, slot in value.uses for result in _reached(node, slot)]
+        return [v for v in self._successors(value) if self._reaches_step.get(v, True)]
 
     def _backwards(self, value: Value, followers: list[Value]) -> Exact:
-        exact = self.exact(value) if _may_be_float(value) else Exact.NOTHING
-        if not exact or any(self._is_step(node, slot) for node, slot in value.uses):
+        exact = self.exact(value)
+        if not exact or self._meets_step(value):
             return exact
         needed = Exact.NOTHING
         for follower in filter(self.needed, followers):
@@ -255,10 +277,10 @@ def rounding_rule(
 
 def _solve(
     start: Value,
-    known: dict[Value, Exact],
+    known: dict[Value, T],
     needs: Callable[[Value], list[Value]],
-    decide: Callable[[Value, list[Value]], Exact],
-) -> Exact:
+    decide: Callable[[Value, list[Value]], T],
+) -> T:
     """Decide `start`, and first all that it needs. Chains are too long for recursion."""
     stack: list[tuple[Value, list[Value] | None]] = [(start, None)]
     while stack:
@@ -298,12 +320,12 @@ def _addends(node: Node) -> list[Value]:
     return node.operands[2:4] if node.is_op(*_PRODUCTS) and node.get("beta", 1) else []
 
 
-def _guards_variance(node: Node) -> bool:
+def _guards_variance(node: Node | None) -> bool:
     """Whether this is a normalization's `variance + epsilon`, which keeps clear of any step."""
-    if not node.is_op("Add") or node.has_references:
+    if node is None or not node.is_op("Add") or not all(map(_divides_by_root, node.output.users)):
         return False
     variance, epsilon = sorted(node.operands, key=lambda value: value.constant is not None)
-    number = uniform_value(epsilon) if epsilon.constant else None
+    number = uniform_value(epsilon) if epsilon.constant and epsilon.constant.size == 1 else None
     if number is None or not 0 < float(number.item()) < 0.5:
         return False
     # The variance may be written as `Max(0, mean(x * x) - mean(x) ** 2)`.
@@ -319,6 +341,16 @@ def _guards_variance(node: Node) -> bool:
         return False
     base, other = square.operands
     return other is base if square.is_op("Mul") else bool(uniform_value(other) == 2)
+
+
+def _divides_by_root(node: Node) -> bool:
+    """Whether `node` takes a square root only to divide by it."""
+    if node.is_op("Pow"):
+        return bool(uniform_value(node.operands[1]) == -0.5)
+    return node.is_op("Sqrt") and all(
+        reader.is_op("Reciprocal") or (reader.is_op("Div") and slot == 1)
+        for reader, slot in node.output.uses
+    )
 
 
 def _reached(node: Node, slot: int) -> list[Value]:

@@ -11,6 +11,7 @@ _LEAST_LEARNED = 4
 """Fewer numbers than this may all be chosen, however odd they look: pi, or the logarithm of 2."""
 _DENOMINATORS = np.arange(1, 1025)
 _DECIMAL_DIGITS = 4
+_LARGEST_EPSILON = 1e-4
 
 
 def is_learned(array: Array) -> bool:
@@ -23,8 +24,10 @@ def is_learned(array: Array) -> bool:
 
 
 def has_round_number(array: Array) -> bool:
-    """Whether a small float constant holds a zero, a simple fraction or a short decimal."""
-    return not array.all() or bool(_are_round(_sample(array), array.itemsize).any())
+    """Whether a few floats may hold a chosen one: a zero, an epsilon, a fraction or a decimal."""
+    if array.itemsize < 4 or (np.abs(array) < _LARGEST_EPSILON).any():
+        return True
+    return bool(_are_round(_sample(array), array.itemsize).any())
 
 
 def _sample(array: Array) -> Array:
@@ -42,7 +45,7 @@ def _are_round(numbers: Array, itemsize: int) -> Array:
         # With so few bits, every number is close to some fraction. Only the simplest ones count.
         return _is_whole(numbers[:, None] * _DENOMINATORS[:4], 2.0**-11)
     digits = numbers * 10.0 ** (_DECIMAL_DIGITS - 1 - np.floor(np.log10(numbers)))
-    multiples = np.column_stack([numbers[:, None] * _DENOMINATORS, digits])
+    multiples = np.column_stack([numbers[:, None] * _DENOMINATORS, 1 / numbers, digits])
     return _is_whole(multiples, 2.0**-24)
 
 
