@@ -118,7 +118,7 @@ class Ranges:
         operands = [value for slot in slots if (value := node.inputs[slot])]
         fitting = [self.of(value).within(room) for value in operands]
         if tuple(slots) != _data_slots(node):
-            return all(fitting)
+            return all(fitting) and _reads_only_numbers(node, operands, dtype)
         result, exact = node.output, self.before_wrapping(node)
         may_wrap = result not in self._unbounded and not exact.within(limits(result.dtype))
         if dtype.is_float:
@@ -232,6 +232,14 @@ def _is_whole(value: Value) -> bool:
 
 def _data_slots(node: Node) -> tuple[int, ...]:
     return next((c.operands for c in ops.type_constraints(node) if 0 in c.results), ())
+
+
+def _reads_only_numbers(node: Node, operands: Iterable[Value], dtype: DType) -> bool:
+    """Whether a type means nothing to the op. To Attention, a bool mask is not a float one."""
+    if ops.has(node, Trait.COMPARING) or node.is_op("ArgMax", "ArgMin", "NonZero", "OneHot"):
+        return True
+    are_integers = dtype.is_integer and all(value.dtype.is_integer for value in operands)
+    return are_integers and not node.is_op("DequantizeLinear")
 
 
 def _keeps_low_bits(node: Node) -> bool:

@@ -49,9 +49,9 @@ def along(b: Builder, vector: Value, axis: int, rank: int) -> Value:
 def size_of(b: Builder, x: Value, axis: int) -> Size:
     """The size of an axis."""
     shape = x.shape
-    if shape is not None and isinstance(size := shape[axis], int):
+    if shape and isinstance(size := shape[axis], int):
         return size
-    return b.Gather(b.Shape(x), [axis if shape is None else axis % len(shape)])
+    return b.Gather(b.Shape(x), [axis % len(shape) if shape else axis])
 
 
 def sizes_of(b: Builder, x: Value) -> list[Size]:

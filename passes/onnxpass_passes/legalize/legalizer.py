@@ -61,16 +61,19 @@ class Legalizer:
         start, first_new = self._model.checkpoint(), next(self._model.ids)
         if not self._context.apply([rule], at=node):
             return False
-        built = [new for new in start.touched_nodes if new.id > first_new]
+
+        def built() -> list[Node]:
+            return [new for new in start.touched_nodes if new.id > first_new and not new.is_return]
+
         if rule in AT_EDGES:
-            self._edges.update(filter(_is_edge, built))
-        for new in built:
+            self._edges.update(filter(_is_edge, built()))
+        for new in built():
             if new.alive and self._is_refused(new):
                 self._legalize(new, under_way)
                 # An edge may yet go away with a later node, but nothing else will.
                 if new.alive and not _is_edge(new) and rule not in SHRINKING:
                     break
-        remaining = (n for n in start.touched_nodes if n.id > first_new and n not in self._edges)
+        remaining = (new for new in built() if new not in self._edges)
         if rule in SHRINKING or not any(map(self._is_refused, remaining)):
             return True
         start.rollback()

@@ -91,16 +91,22 @@ def _body(node: Node) -> Model | None:
     model = alone(node)
     model.opsets = {"": max((v for v in versions if v <= opset), default=min(versions))}
     try:
-        model.transform_proto(
-            lambda proto: inliner.inline_selected_functions(
-                proto, [("", node.op_type)], inline_schema_functions=True
-            )
-        )
+        model.transform_proto(_with_body_inlined)
         run(model, Simplify(), verify=False)
         switch_opset(model, "", opset)
     except (NoEqualError, OnnxpassError, RuntimeError, onnx.checker.ValidationError):
         return None
     return None if node.op_type in model.op_counts() else model
+
+
+def _with_body_inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
+    # Some bodies depend on the operands' types, which the inliner does not read from initializers.
+    proto.graph.value_info.extend(
+        onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in proto.graph.initializer
+    )
+    called = [("", node.op_type) for node in proto.graph.node]
+    return inliner.inline_selected_functions(proto, called, inline_schema_functions=True)
 
 
 RULES = (expand_definition, expand_attention)

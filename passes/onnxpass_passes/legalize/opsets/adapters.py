@@ -111,8 +111,11 @@ def _indices_down(b: Builder, old: OldNode) -> Node:
 def _one_hot_down(b: Builder, old: OldNode) -> Node:
     indices, depth, values = old.node.operands
     whole = building.cast(b, indices, DType.INT64)
-    positive = building.from_the_front(b, whole, building.as_size(b, depth))
-    indices = indices if positive is whole else building.cast(b, positive, indices.dtype)
+    classes = building.as_size(b, depth)
+    if (positive := building.from_the_front(b, whole, classes)) is not whole:
+        # onnxruntime would count an index that is still negative from the back once more.
+        positive = b.Where(b.Less(positive, 0), building.scalar(b, classes), positive)
+        indices = building.cast(b, positive, indices.dtype)
     return old.restated(b, indices, depth, values)
 
 

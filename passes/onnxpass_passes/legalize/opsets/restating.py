@@ -75,7 +75,8 @@ class OldNode:
         count = max(slot + 1 for slot, value in enumerate(node.outputs) if value)
         if count > schema.max_output:
             raise NoEqualError(f"the op has no result {count - 1} there")
-        is_same = (op_type, operands, settings) == (node.op_type, [*node.inputs], node.attributes)
+        has_same_inputs = list(map(id, operands)) == list(map(id, node.inputs))
+        is_same = has_same_inputs and (op_type, settings) == (node.op_type, node.attributes)
         if is_same and node.output_count <= schema.max_output and _are_known(schema, settings):
             return node
         if node.bodies or node.has_references:
