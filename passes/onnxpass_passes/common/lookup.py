@@ -14,6 +14,7 @@ from typing import TypeVar
 import networkx as nx
 
 from onnxpass import Graph, Model, Node, Output, UsageError, Value, did_you_mean
+from onnxpass_passes.common.values import depth
 
 T = TypeVar("T")
 
@@ -257,6 +258,14 @@ def ancestors(ends: Iterable[Value], stop: Callable[[Value], object] | None = No
             found.update(unseen)
             pending += unseen
     return found
+
+
+def nodes_between(inputs: Iterable[Value], results: Iterable[Value]) -> list[Node]:
+    """The nodes that compute `results` from `inputs` and constants, each after those it reads."""
+    starts = set(inputs)
+    values = ancestors(results, starts.__contains__) - starts
+    nodes = {value.producer for value in values if value.producer and not value.constant}
+    return sorted(nodes, key=lambda node: (depth(node.output), node.id))
 
 
 def _among(known: Mapping[str, T], name: str, kind: str) -> T:

@@ -29,8 +29,7 @@ from onnxpass import (
 )
 from onnxpass.ops import Trait
 from onnxpass_passes.common.interface import unused_name
-from onnxpass_passes.common.lookup import Lookup, ancestors, dependents
-from onnxpass_passes.common.values import depth
+from onnxpass_passes.common.lookup import Lookup, ancestors, dependents, nodes_between
 from onnxpass_passes.edit.subgraphs.pattern import Match, TextPattern
 
 _IR_VERSION_WITH_FUNCTIONS = 8
@@ -127,7 +126,7 @@ class _Calls:
 
     def add(self, b: Builder, inputs: Sequence[Value], results: Sequence[Value]) -> Node:
         """A call that computes `results` from `inputs`. All else that they need is constant."""
-        nodes = _nodes_between(inputs, results)
+        nodes = nodes_between(inputs, results)
         key = self._key(nodes, inputs, results)
         if key not in self._functions:
             self._functions[key] = self._function(nodes, inputs, results)
@@ -204,14 +203,6 @@ def _hashable(setting: Any) -> Hashable:
     return repr(setting) if isinstance(setting, int | float | str | bytes) else id(setting)
 
 
-def _nodes_between(inputs: Sequence[Value], results: Sequence[Value]) -> list[Node]:
-    """The nodes that compute `results` from `inputs` and constants, in order."""
-    starts = set(inputs)
-    values = ancestors(results, starts.__contains__) - starts
-    nodes = {value.producer for value in values if value.producer and not value.constant}
-    return sorted(nodes, key=lambda node: (depth(node.output), node.id))
-
-
 def _outline_between(
     model: Model, context: Context, calls: _Calls, starts: Sequence[str], ends: Sequence[str]
 ) -> None:
@@ -234,7 +225,7 @@ def _outline_between(
     for value in inputs:
         if value not in reached:
             raise PassError(f"the outputs do not need {value.name!r}, so it cannot be an input")
-    nodes = _nodes_between(list(reached & edge), results)
+    nodes = nodes_between(list(reached & edge), results)
     read = (value for node in nodes for value in node.dependencies if value in edge)
     more_inputs = [value for value in dict.fromkeys(read) if value not in inputs]
     for value in {*inputs, *more_inputs} & dependents(n for n in nodes if n in after):

@@ -18,15 +18,17 @@ from onnxpass import (
     Model,
     Output,
     PassError,
+    Runner,
     TensorType,
     UsageError,
     Value,
     dims,
+    excerpt,
     ops,
 )
 from onnxpass.ops import Trait
 from onnxpass_passes.common.interface import new_outputs, replace_inputs, require_free, unused_name
-from onnxpass_passes.common.lookup import find_input, find_inputs
+from onnxpass_passes.common.lookup import find_input, find_inputs, nodes_between
 from onnxpass_passes.common.opsets import require_opset
 from onnxpass_passes.edit.vision.preparation import (
     GEOMETRY_OUTPUTS,
@@ -83,9 +85,11 @@ class ImageInput(Edit):
         plans = {value.name: self._plan(value) for value in values}
         if self.resize:
             require_opset(model, context, _RESIZE_TO_SIZES, "resizing to a given size needs it")
-        for name, plan in plans.items():
-            self._put_before(model, context, find_input(model, name), plan)
-        return PreparedInNumpy(plans, self.geometry)
+        parts = {
+            name: self._put_before(model, context, find_input(model, name), plan)
+            for name, plan in plans.items()
+        }
+        return PreparedInNumpy(plans, parts, self.geometry)
 
     def _plan(self, value: Value) -> Preparation:
         shape = value.shape
@@ -135,15 +139,21 @@ class ImageInput(Edit):
                 )
         return self.size
 
-    def _put_before(self, model: Model, context: Context, old: Value, plan: Preparation) -> None:
+    def _put_before(self, model: Model, context: Context, old: Value, plan: Preparation) -> Runner:
+        """Put an image and its preparation in the place of `old`. Returns those nodes alone."""
         image = model.graph.add_input(old.name, _image_type(model, old, plan))
         image.doc_string, image.metadata = old.doc_string, old.metadata
-        prepared, geometry = _prepared(Builder(model), image, plan, self.geometry)
+        b = Builder(model)
+        pixels, geometry = _prepared(b, image, plan, self.geometry)
+        prepared = b.Round(pixels) if plan.resize and not plan.dtype.is_float else pixels
+        if plan.dtype is not DType.FLOAT32:
+            prepared = b.Cast(prepared, to=plan.dtype)
         old.replace_uses(prepared)
         replace_inputs(model, [old], [image])
         prepared.name = f"{image.name}_derived"
         require_free(model, geometry)
         model.graph.set_outputs([*model.graph.outputs, *new_outputs(model, context, geometry)])
+        return Runner(excerpt(nodes_between([image], [pixels]), [pixels], [image]), context.runtime)
 
 
 def _has_channels_last(value: Value) -> bool:
@@ -207,7 +217,7 @@ def _image_type(model: Model, old: Value, plan: Preparation) -> TensorType:
 def _prepared(
     b: Builder, image: Value, plan: Preparation, with_geometry: bool
 ) -> tuple[Value, dict[str, Value]]:
-    """What the network gets for `image`, and the outputs that say where the image lies in it."""
+    """The float32 pixels for the network, and the outputs that say where the image lies in it."""
     x = b.Gather(image, [2, 1, 0], axis=3) if plan.bgr else image
     if not plan.channels_last:
         x = b.Transpose(x, perm=[0, 3, 1, 2])
@@ -237,9 +247,7 @@ def _prepared(
     for op_type, numbers, neutral in steps:
         if np.any(numbers != neutral):
             x = b.op(op_type, x, _along_channels(numbers, plan))
-    if plan.resize and not plan.dtype.is_float:
-        x = b.Round(x)
-    return x if plan.dtype is DType.FLOAT32 else b.Cast(x, to=plan.dtype), geometry
+    return x, geometry
 
 
 def _scaled_size(b: Builder, own: Value, target: Value, plan: Preparation) -> Value:

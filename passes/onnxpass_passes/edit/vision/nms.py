@@ -35,7 +35,7 @@ from onnxpass import (
 from onnxpass_passes.cleanup import EliminateDeadNodes
 from onnxpass_passes.common.contracts import fetch
 from onnxpass_passes.common.interface import new_outputs, require_free
-from onnxpass_passes.common.lookup import ancestors, dependents
+from onnxpass_passes.common.lookup import dependents, nodes_between
 from onnxpass_passes.edit.expression import Expressions, Fragment
 from onnxpass_passes.edit.structure.extend import sole_output
 
@@ -89,7 +89,7 @@ class AddNms(Edit):
         added = new_outputs(model, context, dict(zip(_OUTPUTS, results, strict=True)))
         model.graph.set_outputs([*added, *old])
         context.run(EliminateDeadNodes())
-        return _ChosenInNumpy(self, fragment, kept, _alone(model, context, boxes, scores, results))
+        return _ChosenInNumpy(self, fragment, kept, _alone(context, boxes, scores, results))
 
     def _suppressed(self, b: Builder, boxes: Value, scores: Value) -> list[Value]:
         if self.box_format == "cxcywh":
@@ -134,13 +134,10 @@ def _check_shapes(boxes: Value, scores: Value) -> None:
         )
 
 
-def _alone(
-    model: Model, context: Context, boxes: Value, scores: Value, results: list[Value]
-) -> Runner:
+def _alone(context: Context, boxes: Value, scores: Value, results: list[Value]) -> Runner:
     """The new nodes by themselves, for any number of images, boxes and classes."""
-    part = ancestors(results, lambda value: value in (boxes, scores)) - {boxes, scores}
-    nodes = [node for node in model.graph.nodes if not part.isdisjoint(node.results)]
-    alone = excerpt(nodes, results, list(dict.fromkeys([boxes, scores])))
+    inputs = list(dict.fromkeys([boxes, scores]))
+    alone = excerpt(nodes_between(inputs, results), results, inputs)
     for value in alone.graph.inputs:
         value.declare(TensorType.of(DType.FLOAT32, [None] * 3))
     names = zip(_OUTPUTS, alone.graph.outputs, strict=True)

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from onnxpass import Array, Case, Contract, DType, Feeds, TensorType, Trial
+from onnxpass import Array, Case, Contract, DType, Feeds, Runner, TensorType, Trial
 
 Resize: TypeAlias = Literal["letterbox", "stretch", "crop"]
 
@@ -47,18 +47,30 @@ class Preparation:
 
 @dataclass(frozen=True)
 class PreparedInNumpy(Contract):
-    """The original, on images that numpy has prepared."""
+    """The new nodes give the pixels that numpy does, and the model what the original makes of them.
+
+    These are two comparisons, because a network may amplify the rounding of an interpolation.
+    """
 
     plans: Mapping[str, Preparation]
+    parts: Mapping[str, Runner]
+    """For each input, the new nodes alone, up to float32 pixels."""
     geometry: bool
 
-    compared_with = "the original, on images prepared in numpy"
+    compared_with = "images prepared in numpy, and the original on those"
 
     def cases(self, trial: Trial) -> Iterator[Case]:
         for feeds in self._feeds(trial):
             old, added = dict(feeds), {}
             for name, plan in self.plans.items():
-                old[name], scale, offset = _prepared(feeds[name], plan)
+                part = self.parts[name]
+                image = {part.inputs[0].name: feeds[name]}
+                [(label, pixels)] = part.run(image).items()
+                expected, scale, offset = _prepared(feeds[name], plan)
+                yield Case(image, {label: expected}, runner=part)
+                old[name] = (pixels if plan.dtype.is_float else pixels.round()).astype(
+                    plan.dtype.numpy
+                )
                 if self.geometry:
                     added = dict(zip(GEOMETRY_OUTPUTS, (scale, offset), strict=True))
             yield Case(feeds, {**self.expected(trial, old), **added})
@@ -82,7 +94,7 @@ class PreparedInNumpy(Contract):
 
 
 def _prepared(images: Array, plan: Preparation) -> tuple[Array, Array, Array]:
-    """What the network gets, and the scale and offset of the images in that, as (x, y)."""
+    """The pixels for the network, and the scale and offset of the images in them, as (x, y)."""
     pixels: Array = (images[..., ::-1] if plan.bgr else images).astype(np.float32)
     scale, offset = [1.0, 1.0], [0, 0]
     if plan.resize:
@@ -97,11 +109,9 @@ def _prepared(images: Array, plan: Preparation) -> tuple[Array, Array, Array]:
             pixels = _interpolated(pixels, i + 1, places, scaled)
             np.moveaxis(pixels, i + 1, 0)[(places < 0) | (places >= scaled)] = plan.fill
     pixels = (pixels * plan.scale - plan.mean) / plan.std
-    if not plan.dtype.is_float:
-        pixels = pixels.round()
     if not plan.channels_last:
         pixels = pixels.transpose(0, 3, 1, 2)
-    prepared = np.ascontiguousarray(pixels, plan.dtype.numpy)
+    prepared = np.ascontiguousarray(pixels, np.float32)
     return prepared, np.array(scale[::-1], np.float32), np.array(offset[::-1], np.float32)
 
 
