@@ -239,7 +239,8 @@ def _reads_only_numbers(node: Node, operands: Iterable[Value], dtype: DType) -> 
     if ops.has(node, Trait.COMPARING) or node.is_op("ArgMax", "ArgMin", "NonZero", "OneHot"):
         return True
     are_integers = dtype.is_integer and all(value.dtype.is_integer for value in operands)
-    return are_integers and not node.is_op("DequantizeLinear")
+    # An int32 takes no zero point, and onnx's inference fails on a Pad's axes in int32.
+    return are_integers and not node.is_op("DequantizeLinear", "Pad")
 
 
 def _keeps_low_bits(node: Node) -> bool:

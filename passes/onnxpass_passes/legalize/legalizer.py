@@ -12,13 +12,15 @@ is let stand, since it goes away once the neighbour has been changed too.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
 
 from onnxpass import Context, Model, Node, Rule, ops, remove_if_unused
 from onnxpass.ops import Trait
-from onnxpass_passes.legalize.decompositions import AT_EDGES, SHRINKING
+from onnxpass_passes.legalize.decompositions import AT_EDGES, RETYPING, SHRINKING
 
-Objection = Callable[[Node], str | None]
+Objection: TypeAlias = Callable[[Node], str | None]
+_Attempts: TypeAlias = frozenset[Hashable]
 
 
 class Legalizer:
@@ -28,7 +30,8 @@ class Legalizer:
         self, model: Model, context: Context, objection: Objection, rules: Sequence[Rule]
     ) -> None:
         self._model, self._context, self._objection, self._rules = model, context, objection, rules
-        self._edges: set[Node] = set()
+        self._edges: dict[Node, _Attempts] = {}
+        """The Casts and Reshapes that are let stand, with the attempts that led to each."""
         self._needs_kernels = True
 
     def run(self) -> dict[Node, str]:
@@ -38,12 +41,12 @@ class Legalizer:
             for node in list(self._model.walk()):
                 if node.alive and (reason := self._objection(node)):
                     self._needs_kernels = ops.has_kernel(node)
-                    self._legalize(node, frozenset())
+                    self._legalize(node, self._edges.get(node, frozenset()))
                     left[node] = reason
             if not start.changed:
                 return left
 
-    def _legalize(self, node: Node, under_way: frozenset[tuple[Rule, str]]) -> None:
+    def _legalize(self, node: Node, under_way: _Attempts) -> None:
         """Replace `node` by legal nodes, or change nothing.
 
         `under_way` holds the attempts that led to `node`. Repeating one would go in circles.
@@ -52,12 +55,12 @@ class Legalizer:
             remove_if_unused(node.results)
             return
         for rule in self._rules:
-            attempt = rule, node.op_type
+            attempt = _attempt(rule, node)
             fits = rule.root_ops is None or node.op_type in rule.root_ops
             if fits and attempt not in under_way and self._try(rule, node, under_way | {attempt}):
                 return
 
-    def _try(self, rule: Rule, node: Node, under_way: frozenset[tuple[Rule, str]]) -> bool:
+    def _try(self, rule: Rule, node: Node, under_way: _Attempts) -> bool:
         start, first_new = self._model.checkpoint(), next(self._model.ids)
         if not self._context.apply([rule], at=node):
             return False
@@ -65,8 +68,7 @@ class Legalizer:
         def built() -> list[Node]:
             return [new for new in start.touched_nodes if new.id > first_new and not new.is_return]
 
-        if rule in AT_EDGES:
-            self._edges.update(filter(_is_edge, built()))
+        self._edges |= {new: under_way for new in built() if new.op_type == AT_EDGES.get(rule)}
         for new in built():
             if new.alive and self._is_refused(new):
                 self._legalize(new, under_way)
@@ -83,6 +85,13 @@ class Legalizer:
         # onnxruntime has to run the result, if it ran the original, to verify it.
         lacks_kernel = self._needs_kernels and not ops.has_kernel(built)
         return lacks_kernel or bool(ops.fault(built) or self._objection(built))
+
+
+def _attempt(rule: Rule, node: Node) -> Hashable:
+    """What may be tried once on the way to a node. One change of type reaches any type."""
+    if rule in RETYPING:
+        return RETYPING
+    return rule if rule in AT_EDGES else (rule, node.op_type)
 
 
 def _is_edge(node: Node) -> bool:

@@ -24,8 +24,11 @@ from onnxpass_passes.legalize.decompositions import (
 SHRINKING = constants.RULES
 """These only take work away, so they are kept even if what remains is objected to."""
 
-AT_EDGES = (types.compute_in_int32, *rank.LOWERING)
-"""These may leave a Cast or a Reshape that is objected to, for a neighbour to remove."""
+RETYPING = types.RETYPING
+"""These fit almost any node, so a search that combined them would not end soon."""
+
+AT_EDGES = {types.compute_in_int32: "Cast"} | dict.fromkeys(rank.LOWERING, "Reshape")
+"""These may leave nodes of one op that are objected to, for a neighbour to remove."""
 
 LIBRARY = (
     *constants.RULES,
@@ -42,7 +45,9 @@ LIBRARY = (
     *resize.RULES,
     *quantization.RULES,
     *runtime_ops.RULES,
-    *types.RULES,
+    types.reduce_bools_as_numbers,
+    types.cast_like_by_cast,
+    *types.RETYPING,
     *rank.LOWERING,
     constants.fold_at_any_size,
     *arithmetic.APPROXIMATIONS,

@@ -82,12 +82,4 @@ def merge_casts(b: Builder, root: Node, x: Value, between: Value) -> Value | Non
     return cast(b, x, root.output.dtype) if len(root.attributes) == 1 else b.like(root, x).output
 
 
-RULES = (
-    reduce_bools_as_numbers,
-    cast_like_by_cast,
-    compute_in_int32,
-    widen_to_int32,
-    widen_to_float32,
-    widen_to_int64,
-    widen_to_float64,
-)
+RETYPING = (compute_in_int32, widen_to_int32, widen_to_float32, widen_to_int64, widen_to_float64)
