@@ -82,6 +82,8 @@ class ImageInput(Edit):
             raise UsageError("geometry and size need resize")
         if self.geometry and len(values) > 1:
             raise UsageError(f"geometry is for one input, and {self.input!r} means {len(values)}")
+        for name in {value.name for value in values} & {o.name for o in model.graph.outputs}:
+            raise PassError(f"{name!r} is an output too. Drop that with prune_outputs.")
         plans = {value.name: self._plan(value) for value in values}
         if self.resize:
             require_opset(model, context, _RESIZE_TO_SIZES, "resizing to a given size needs it")

@@ -75,16 +75,16 @@ class AddNms(Edit):
             raise UsageError(f"max_boxes must be from 1 to {_MOST_BOXES:,}")
         if not abs(self.min_score) <= float(np.finfo(np.float32).max):
             raise UsageError("min_score must be a finite float32")
-        expressions = Expressions(model, context, {"(boxes)": self.boxes, "(scores)": self.scores})
+        texts = {"(boxes)": self.boxes, "(scores)": self.scores}
+        expressions = Expressions(model, context, texts, dict.fromkeys(texts, DType.FLOAT32))
         fragment = expressions.bind(sole_output(model))
         replaced = set() if self.keep else dependents(fragment.tensors)
         kept = {o.name: o.value for o in model.graph.outputs if o.value not in replaced}
         require_free(model, _OUTPUTS, {o.name for o in model.graph.outputs} - kept.keys())
         expressions.raise_opsets(at_least=_GATHER_ND)
-        b = Builder(model)
-        boxes, scores = (_as_float32(b, value) for value in expressions.build(fragment))
+        boxes, scores = expressions.build(fragment)
         _check_shapes(boxes, scores)
-        results = self._suppressed(b, boxes, scores)
+        results = self._suppressed(Builder(model), boxes, scores)
         old = [output for output in model.graph.outputs if output.name in kept]
         added = new_outputs(model, context, dict(zip(_OUTPUTS, results, strict=True)))
         model.graph.set_outputs([*added, *old])
@@ -117,10 +117,6 @@ class AddNms(Edit):
         rows = b.Where(is_own, best, b.Gather(b.Shape(kept), 0))
         count = b.ReduceSum(b.Cast(is_own, to=DType.INT64), axes=[1], keepdims=0)
         return [count, *(b.Gather(item, rows) for item in (kept_boxes, kept_scores, kept_classes))]
-
-
-def _as_float32(b: Builder, value: Value) -> Value:
-    return value if value.dtype is DType.FLOAT32 else b.Cast(value, to=DType.FLOAT32)
 
 
 def _check_shapes(boxes: Value, scores: Value) -> None:
@@ -164,7 +160,7 @@ class _ChosenInNumpy(Contract):
             found = fetch(trial, feeds, [*self.fragment.inputs, *self.kept.values()])
             arrays = [found[value] for value in self.fragment.inputs]
             boxes, scores = self.fragment.compute(trial.before.runtime, arrays)
-            chosen = self._chosen(boxes.astype(np.float32), scores.astype(np.float32))
+            chosen = self._chosen(boxes, scores)
             yield Case(feeds, chosen | {name: found[value] for name, value in self.kept.items()})
         boxes, scores = self._crowded()
         inputs = dict(zip((spec.name for spec in self.alone.inputs), (boxes, scores), strict=False))
