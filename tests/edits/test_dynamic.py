@@ -216,3 +216,58 @@ def test_set_shape_names_what_holds_the_old_size():
     )
     refused(cnn(), 'set_shape(shapes={"image": [1, 3, 16, 16]})', "Gemm 'head' would get")
     refused(encoder(), 'set_shape(shapes={"ids": [1, 200]})', "would not run")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body"),
+    [
+        ("float[1,10] masked_audio", "y = ReduceMean(masked_audio, [1])"),
+        ("bool[1,10] mask", "f = Cast<to=1>(mask) y = ReduceMean(f, [1])"),
+        ("float[1,10,2] a, float[1,10,2] b", "s = Add(a, b) y = ReduceMean(s, [1])"),
+        ("int32[1,10] a, int32[1,10] b", "f = Cast<to=1>(a) g = Cast<to=1>(b) s = Add(f, g) y = ReduceMean(s, [1])"),
+    ],
+)
+def test_data_is_not_taken_for_a_mask(inputs, body):
+    refused(build(inputs, body), PAD, "'y' changes with the padding")
+
+
+def test_a_mask_is_known_by_its_use_under_any_name():
+    body = "g = Unsqueeze(w, [-1]) m = Mul(x, g) y = ReduceSum(m, [1])"
+    model = edited(build("float[1,8,2] x, float[1,8] w", body), 'pad_dynamic(axes={"*": {1: "n"}})')
+    assert outputs(model, x=[[[1, 2], [3, 4]]], w=[[1, 0]]) == {"y": [[[1, 2]]]}
+
+
+def test_set_shape_to_names_has_no_cap_where_no_constant_holds_the_size():
+    model = edited(build("float[1,3,32,32] x", "y = Relu(x)"), 'set_shape(shapes={"x": [1, 3, "h", "w"]})')
+    assert np.shape(outputs(model, x=np.ones((1, 3, 64, 48)))["y"]) == (1, 3, 64, 48)
+
+
+def test_an_image_that_needs_multiples_of_its_stride():
+    body = "d = MaxPool<kernel_shape=[1,1], strides=[8,8]>(x) u = Resize(d, , , [1, 1, 32, 32]) y = Concat<axis=1>(u, x)"
+    model = edited(build("float[1,1,32,32] x", body), 'unfreeze(axes={2: "h", 3: "w"})')
+    assert np.shape(outputs(model, x=np.ones((1, 1, 16, 24)))["y"]) == (1, 2, 16, 24)
+
+
+@pytest.mark.parametrize(
+    ("dims", "expected"),
+    [
+        ({"B": 1}, "ids: int64[1, S], mask: int64[1, S] -> hidden: float32[1, S, 16]"),
+        ({"*": 5, "B": 2}, "ids: int64[2, 5], mask: int64[2, 5] -> hidden: float32[2, 5, 16]"),
+        ({"*": "n_*"}, "ids: int64[n_B, n_S], mask: int64[n_B, n_S] -> hidden: float32[n_B, n_S, 16]"),
+    ],
+)
+def test_set_dims(dims, expected):
+    assert interface(edited(encoder(), f"set_dims(dims={dims})")) == expected
+
+
+@pytest.mark.parametrize(
+    ("dims", "message"),
+    [({"b": 1}, "no dim 'b'"), ({"x*": 1}, "no dim matches"), ({"B": -3}, "cannot be -3"), ({"S": 200}, "would not run")],
+)
+def test_set_dims_refuses(dims, message):
+    refused(encoder(), f"set_dims(dims={dims})", message)
+
+
+def test_one_name_on_two_axes_may_get_two_sizes():
+    model = edited(build("float[1,D,D] x", "y = Abs(x)"), 'set_shape(shapes={"x*": [1, 4, 6]})')
+    assert interface(model) == "x: float32[1, 4, 6] -> y: float32[1, 4, 6]"

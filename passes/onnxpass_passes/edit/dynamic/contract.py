@@ -26,7 +26,7 @@ from onnxpass_passes.edit.dynamic.selection import NewDim
 
 BATCH_SIZES = (1, 3, 7)
 
-_MAX_FEEDS = 2
+_MAX_SAMPLES = 8
 _NO_LEAK = Tolerance(rtol=1e-6, atol=0)
 
 
@@ -59,18 +59,20 @@ class ByFrozenModel(Contract):
     """The lengths along which the padding may show. Along the others that is a failure."""
     measuring: frozenset[str] = frozenset()
     """The outputs that read a length as a number, which padding changes."""
-    _tried: dict[str, bool] = field(default_factory=dict)
-    """Whether each set of lengths was compared, or only run."""
+    _comparable: dict[str, set[str]] = field(default_factory=dict)
+    """For each set of lengths that was tried, the outputs that the original speaks of."""
 
     @property
     def compared_with(self) -> str:  # type: ignore[override]
         words = "the frozen model"
         if self.rows:
             words += f", row by row at {self.rows.batch.name} = {_listed(self.rows.counts)}"
-        if self.paddings and (compared := [key for key, known in self._tried.items() if known]):
-            words += f", on inputs of {'; '.join(compared)}, padded where they are shorter"
-        if only_run := [key for key, known in self._tried.items() if not known]:
-            words += f". It tells nothing of {'; '.join(only_run)}, where the result was only run"
+        if compared := [sizes for sizes, names in self._comparable.items() if sizes and names]:
+            words += f", at {'; '.join(compared)}"
+        if len(compared) > 1:
+            words += " (shorter inputs padded)"
+        if only_run := [sizes for sizes, names in self._comparable.items() if not names]:
+            words += f"; it cannot take {'; '.join(only_run)}, where the result was only run"
         return words
 
     @property
@@ -86,88 +88,115 @@ class ByFrozenModel(Contract):
         )
 
     def cases(self, trial: Trial) -> Iterator[Case]:
-        given = (self._at_frozen_batch(feeds) for feeds in trial.given)
-        bases = frozen_feeds(trial.before, itertools.islice(given, 8), self.paddings)[:_MAX_FEEDS]
+        given = (row for feeds in trial.given for row in self._split(feeds))
+        samples = frozen_feeds(trial.before, itertools.islice(given, _MAX_SAMPLES), self.paddings)
         counts = self.rows.counts if self.rows else [1]
-        runs = [(self.trials[0], count) for count in counts]
-        runs += [(sizes, counts[:2][-1]) for sizes in self.trials[1:]]
-        comparable = [self._comparable(trial, bases[0], sizes) for sizes, _ in runs]
-        for number, base in enumerate(bases):
-            for turn, ((sizes, count), names) in enumerate(zip(runs, comparable, strict=True)):
-                if number and not names:
-                    continue
-                try:
-                    case = self._case(trial, base, sizes, count, names)
-                except RunError:
-                    if not turn:
-                        raise
-                    continue
-                if case.expected and turn and not any(map(np.size, case.expected.values())):
-                    continue
-                self._tried[", ".join(f"{name} = {n}" for name, n in sizes.items())] = bool(names)
+        # Feeds that look for trouble get the first two cases only, so those have several rows.
+        several = counts[len(counts) // 2]
+        plan = [(sizes, several) for sizes in self.trials]
+        plan += [(self.trials[0], count) for count in counts if count != several]
+        if len(samples) > 1 and self.rows is None:
+            plan *= 2
+        for turn, (sizes, count) in enumerate(plan):
+            key = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+            if key not in self._comparable:
+                self._comparable[key] = self._told_outputs(trial, samples[0], sizes)
+            first = turn // len(self.trials) % len(samples)
+            known = [*samples[first:], *samples[:first]]
+            try:
+                case = self._case(trial, known, sizes, count, self._comparable[key])
+            except RunError:
+                if not turn:
+                    raise
+                continue  # The original takes no such padded input.
+            if not turn or not case.expected or any(map(np.size, case.expected.values())):
                 yield case
 
-    def _comparable(self, trial: Trial, feeds: Feeds, sizes: Mapping[str, int]) -> set[str]:
+    def _told_outputs(self, trial: Trial, feeds: Feeds, sizes: Mapping[str, int]) -> set[str]:
         """The outputs of which the original tells what they are at these lengths."""
-        names = {port.name for port in trial.before.outputs}
-        if any(sizes[p.length.name] > p.length.frozen for p in self.paddings):
+        names = {output.name for output in trial.before.outputs}
+        frozen = {padding.length.name: padding.length.frozen for padding in self.paddings}
+        if any(size > frozen[name] for name, size in sizes.items()):
             return set()
         for padding in self.paddings:
-            name, frozen = padding.length.name, padding.length.frozen
-            if names and self.original and name in self.leaky and sizes[name] < frozen:
-                others = {p.length.name: p.length.frozen for p in self.paddings}
-                test = LeakTest(
-                    self.original, padding, self.layouts, trial.before.runtime, _NO_LEAK
-                )
+            name, runtime = padding.length.name, trial.before.runtime
+            if names and self.original and name in self.leaky and sizes[name] < frozen[name]:
+                test = LeakTest(self.original, padding, self.layouts, runtime, _NO_LEAK)
                 try:
-                    names -= {*self.measuring, *test.leaks(feeds, [others | {name: sizes[name]}])}
+                    names -= {*self.measuring, *test.leaks(feeds, [frozen | {name: sizes[name]}])}
                 except RunError:
                     return set()
         return names
 
     def _case(
-        self, trial: Trial, base: Feeds, sizes: Mapping[str, int], count: int, names: set[str]
+        self,
+        trial: Trial,
+        samples: Sequence[Feeds],
+        sizes: Mapping[str, int],
+        count: int,
+        names: set[str],
     ) -> Case:
-        rows = self._distinct_rows(trial, base, count)
-        for padding in self.paddings:
-            rows = [padding.resized(row, sizes[padding.length.name]) for row in rows]
+        rows: list[Feeds] = []
+        results: list[Feeds] = []
+        for row in self._distinct_rows(trial, samples):
+            for padding in self.paddings:
+                row = padding.resized(row, sizes[padding.length.name])
+            try:
+                results.append(self._expected(trial, row, sizes) if names else {})
+            except RunError:
+                if not rows:
+                    raise
+                continue
+            rows.append(row)
+            if len(rows) == count:
+                break
+        # Where the original takes only the user's feeds, rows have to be repeated.
+        rows, results = ([items[i % len(items)] for i in range(count)] for items in (rows, results))
         feeds = dict(rows[0])
         for name, axis in self.rows.batch.axes if self.rows else ():
             feeds[name] = np.concatenate([row[name] for row in rows], axis)
-        results = [self._expected(trial, row, sizes) for row in rows] if names else []
         expected = {name: self._stacked(name, [r[name] for r in results]) for name in sorted(names)}
         return Case(feeds, expected)
 
-    def _at_frozen_batch(self, feeds: Feeds) -> Feeds:
-        """One row, or the user's feeds for the new model, cut or repeated to the frozen batch."""
-        result = dict(feeds)
-        for name, axis in self.rows.batch.axes if self.rows else ():
-            if self.rows and np.ndim(feeds.get(name, 0)) > axis:
-                taken = np.arange(self.rows.batch.frozen)
-                result[name] = np.take(result[name], taken, axis, mode="wrap")
-        return result
+    def _split(self, feeds: Feeds) -> Iterator[Feeds]:
+        """Feeds for the frozen model from each row of the user's, which may be for either model."""
+        axes = self.rows.batch.axes if self.rows else ()
+        if not axes or not all(np.ndim(feeds.get(name, 0)) > axis for name, axis in axes):
+            yield feeds
+            return
+        for index in range(min(np.shape(feeds[name])[axis] for name, axis in axes)):
+            yield self._repeated({**feeds, **{n: np.take(feeds[n], [index], a) for n, a in axes}})
 
-    def _distinct_rows(self, trial: Trial, base: Feeds, count: int) -> list[Feeds]:
-        """Feeds of one row each. Equal rows would hide mistakes, and so would equally full ones."""
+    def _repeated(self, row: Feeds) -> Feeds:
+        """One row as a whole frozen batch."""
         if self.rows is None:
-            return [base]
-        rows: list[Feeds] = []
-        for seed in range(count):
-            fresh = trial.before.generator.generate(seed=seed) if seed else base
-            row = dict(base)
-            for name, axis in self.rows.batch.axes:
+            return row
+        batch = self.rows.batch
+        return {**row, **{n: np.repeat(row[n], batch.frozen, axis) for n, axis in batch.axes}}
+
+    def _distinct_rows(self, trial: Trial, samples: Sequence[Feeds]) -> Iterator[Feeds]:
+        """Feeds of one row each: from the samples, and then generated. Equal rows hide mistakes."""
+        base = samples[0]
+        if self.rows is None:
+            yield base
+            return
+        axes = self.rows.batch.axes
+        alike = [s for s in samples if all(np.shape(s[n]) == np.shape(base[n]) for n, _ in axes)]
+        for sample in alike if trial.given else [base]:
+            yield {**base, **{name: np.take(sample[name], [0], axis) for name, axis in axes}}
+        for seed in range(1, _MAX_SAMPLES + max(self.rows.counts)):
+            fresh, row = trial.before.generator.generate(seed=seed), dict(base)
+            for name, axis in axes:
                 array = np.resize(fresh.get(name, base[name]), np.shape(base[name]))
+                if array.dtype.kind == "f" and seed % 2 == 0 and np.unique(array).size > 2:
+                    array = array / seed**3  # A threshold selects fewer things in such a row.
                 row[name] = np.take(array, [0], axis)
-                if array.dtype.kind == "f" and np.abs(array).max(initial=0) > 1:
-                    # A threshold then selects more in one row, and fewer in another.
-                    row[name] = row[name] * array.dtype.type((1, 1, 0.125, 4)[seed % 4])
-            rows.append(row)
-        return rows
+            yield row
 
     def _expected(self, trial: Trial, row: Feeds, sizes: Mapping[str, int]) -> Outputs:
         for padding in self.paddings:
             row = padding.padded(row)
-        return cropped(trial.before.run(self._at_frozen_batch(row)), self.layouts, sizes)
+        return cropped(trial.before.run(self._repeated(row)), self.layouts, sizes)
 
     def _stacked(self, name: str, results: list[Any]) -> object:
         """One output for all rows, from the frozen model's result for each."""

@@ -19,6 +19,10 @@ def replace_idioms(b: Builder, frozen: FrozenFacts) -> None:
             _concatenate_assigned_slice(b, frozen, node)
         elif node.is_op(*RECURRENT):
             _drop_full_lengths(frozen, node)
+        elif node.is_op("CastLike") and node.output.dtype:
+            node.output.replace_uses(b.Cast(node.operands[0], to=node.output.dtype, **node.attributes))
+        elif node.is_op("Slice") and _cuts_only_unit_axes(frozen, node):
+            node.output.replace_uses(node.operands[0])
 
 
 def _concatenate_assigned_slice(b: Builder, frozen: FrozenFacts, node: Node) -> None:
@@ -37,6 +41,14 @@ def _concatenate_assigned_slice(b: Builder, frozen: FrozenFacts, node: Node) -> 
     before = [b.Slice(data, [0], [start], axes)] if start else []
     after = [b.Slice(data, [stop], [END], axes)] if stop != shape[axes[0]] else []
     node.output.replace_uses(b.Concat(*before, updates, *after, axis=axes[0]))
+
+
+def _cuts_only_unit_axes(frozen: FrozenFacts, node: Node) -> bool:
+    """`x[:1]` of a batch of 1 is all of it."""
+    shape, rule = frozen.shapes[node.output], frozen.rules[node]
+    if shape is None or rule is None or shape != frozen.shapes.get(node.operands[0]):
+        return False
+    return all(shape[axis.results[0]] == 1 for axis in rule if axis.resized)
 
 
 def _drop_full_lengths(frozen: FrozenFacts, node: Node) -> None:

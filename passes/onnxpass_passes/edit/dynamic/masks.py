@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 
 from onnxpass import Builder, DType, Node, Use, Value, dims, ops
@@ -12,27 +13,21 @@ from onnxpass_passes.common.lookup import outermost
 def is_mask(value: Value) -> bool:
     """Whether an input only says which places count, as its use shows. Its name says nothing.
 
-    A mask of integers or bools meets the data of other inputs somewhere. One of floats could be
-    data itself, so nothing but elementwise ops may read it, against a tensor of more elements.
+    Before it is mixed with anything, a mask meets floats that come from other inputs. One that
+    holds floats could be data itself, so it must also have fewer elements than those.
     """
     if table_rows(value):
         return False
     data = _computed_from(other for other in value.graph.inputs if other is not value)
     own = _computed_from([value]) - data
     readers = {node for source in own for node in source.users if not _measures(node)}
-    meetings = [node for node in readers if not data.isdisjoint(node.operands)]
+    meetings = [(n, v) for n in readers for v in n.operands if v in data and v.dtype.is_float]
     if not value.dtype.is_float:
-        return any(v in data and v.dtype.is_float for node in meetings for v in node.operands)
+        return bool(meetings)
     plain = Trait.ELEMENTWISE | Trait.MOVING | Trait.REDUCING
-    if not all(ops.has(node, plain) or node.is_op("Attention") for node in readers):
+    if not all(ops.has(node, plain) for node in readers if data.isdisjoint(node.operands)):
         return False
-    return any(
-        _is_gated(other, gate)
-        for node in meetings
-        for gate in own.intersection(node.operands)
-        for other in data.intersection(node.operands)
-        if not ops.has(node, Trait.MOVING)
-    )
+    return any(_is_smaller(value, v) for node, v in meetings if not ops.has(node, Trait.MOVING))
 
 
 def _computed_from(inputs: Iterable[Value]) -> set[Value]:
@@ -51,11 +46,11 @@ def _measures(node: Node) -> bool:
     return node.is_op("Shape", "Size")
 
 
-def _is_gated(data: Value, gate: Value) -> bool:
-    if not data.dtype.is_float or data.shape is None or gate.shape is None:
-        return False
-    is_smaller = dims.known_le(dims.product(gate.shape) + 1, dims.product(data.shape))
-    return is_smaller or dims.product(data.shape[:2]) != dims.product(data.shape)
+def _is_smaller(mask: Value, data: Value) -> bool:
+    """Going by the fixed sizes. Dynamic ones, such as a batch, are taken to be in both."""
+    shapes = [value.shape for value in (mask, data) if value.shape is not None]
+    counts = [math.prod(size for size in shape if isinstance(size, int)) for shape in shapes]
+    return len(counts) == 2 and counts[0] < counts[1]
 
 
 def table_rows(value: Value) -> int | None:

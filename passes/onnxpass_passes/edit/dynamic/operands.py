@@ -10,6 +10,7 @@ from onnxpass.ops import Places, Trait
 from onnxpass_passes.edit.dynamic import formulas
 from onnxpass_passes.edit.dynamic.layouts import Layout, Layouts, NotFollowedError, lengths_of
 from onnxpass_passes.edit.dynamic.limits import Guess
+from onnxpass_passes.edit.dynamic.positions import limit_to_table
 from onnxpass_passes.edit.dynamic.propagation import Propagation
 from onnxpass_passes.edit.dynamic.sizes import RuntimeSizes
 from onnxpass_passes.edit.dynamic.targets import filled_to
@@ -108,6 +109,7 @@ class OperandAdapter:
                 filled[place] = layout
             for own, source in found.items():
                 sources.setdefault(own, {})[source] = layout
+        limit_to_table(propagation, node, list(sources.get(1, {}).values()))
         inputs = [
             self.adapt(operand, sources[own], is_weight=is_weight, depth=depth + 1)
             if operand and own in sources

@@ -31,6 +31,8 @@ class Padding:
         inputs = [value for value, _ in length.values(model)]
         found = [v for v in inputs if (v.name in named_masks if named_masks else masks.is_mask(v))]
         found = [value for value in found if masks.table_rows(value) is None]
+        if not named_masks and set(found) == set(inputs):
+            found = []  # Some input has to be what the masks are for.
         tested = {value.name: masks.tested_for(value) for value in inputs if value not in found}
         fillers = {name: number for name, number in tested.items() if number is not None}
         return Padding(length, fillers | dict(fill), frozenset(value.name for value in found))

@@ -7,13 +7,15 @@ the half of the axis from whose end it is counted.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from onnxpass import Array, Builder, Node, Value, dims
 from onnxpass.ops import Places
 from onnxpass_passes.common.values import END
 from onnxpass_passes.edit.dynamic.idioms import LENGTHS_SLOT, RECURRENT
-from onnxpass_passes.edit.dynamic.layouts import Layout, NotFollowedError
+from onnxpass_passes.edit.dynamic.layouts import Layout, NotFollowedError, lengths_of
 from onnxpass_passes.edit.dynamic.limits import Guess
 from onnxpass_passes.edit.dynamic.propagation import Propagation
 
@@ -29,6 +31,7 @@ def check_positions(b: Builder, propagation: Propagation, node: Node) -> None:
         NotFollowedError: If one may have been computed from the frozen length.
     """
     rule = propagation.frozen.rules[node]
+    limit_to_table(propagation, node, propagation.layouts(node.input(1)))
     for place, layout in enumerate(propagation.layouts(node.input(0))):
         axis = rule.of_operand(0, place) if rule else None
         if not layout.lengths or axis is None or axis.places is Places.INDEPENDENT:
@@ -42,6 +45,17 @@ def check_positions(b: Builder, propagation: Propagation, node: Node) -> None:
             _check_indices(propagation, node, layout)
         elif node.is_op(*RECURRENT) and _baked(propagation, node.input(LENGTHS_SLOT)) is not None:
             raise NotFollowedError(node, "has fixed sequence lengths")
+
+
+def limit_to_table(propagation: Propagation, node: Node, indices: Sequence[Layout]) -> None:
+    """If `node` looks up the positions along a length in a table, the table's end is the limit."""
+    counted = [layout.one_row for layout in indices if layout.lengths]
+    if not node.is_op("Gather") or len(counted) != 1:
+        return
+    positions, table = propagation.frozen.array(node.operands[1]), propagation.layouts(node.input(0))
+    if positions is not None and table and np.ptp(positions) + 1 == counted[0].frozen:
+        rows = table[node.get("axis")].dim
+        propagation.limits.require_at_least(node, rows - counted[0].dim, int(positions.min()))
 
 
 def _check_indices(propagation: Propagation, node: Node, layout: Layout) -> None:
@@ -77,8 +91,9 @@ def _check_slice(
         else:
             _check(propagation, node, layout, position, int(slot == 1 and position >= 0))
             continue
-        text = f"{position} in {node} stands for the end of the axis"
-        propagation.limits.guesses.append(Guess(layout.lengths, text))
+        if len(lengths_of(propagation.layouts(node.operands[0]))) == 1:  # In an image it is plain.
+            text = f"{position} in {node} stands for the end of the axis"
+            propagation.limits.guesses.append(Guess(layout.lengths, text))
         is_own = np.arange(len(starts)) == index
         limit = np.iinfo(node.operands[slot].dtype.numpy).max
         bounds = b.Where(is_own, max(min(edge, limit), -limit), node.operands[slot])

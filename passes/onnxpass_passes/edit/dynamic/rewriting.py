@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxpass import Builder, Context, Dim, Model, Node, TensorType, dims, ops
 from onnxpass.ops import Places, Trait
-from onnxpass_passes.cleanup import EliminateDeadNodes
+from onnxpass_passes.cleanup import EliminateDeadNodes, Simplify
 from onnxpass_passes.common.lookup import dependents
 from onnxpass_passes.edit.dynamic.frozen import FrozenFacts, flatten_graph
 from onnxpass_passes.edit.dynamic.idioms import replace_idioms
@@ -63,22 +63,24 @@ def make_dynamic(
         NotFollowedError: If that cannot be done. The caller then has to undo the changes.
     """
     frozen = _prepared(model, context, lengths)
-    checkpoint = model.checkpoint()
     try:
-        return _sweep(model, context, frozen, batch, lengths)
-    except NotFollowedError as obstacle:
-        if batch is None or batch.frozen != 1:
-            raise
-        checkpoint.rollback()
-        if any(ops.has(node, Trait.RESHAPING) for node in frozen.nodes):
+        return _vectorized(model, context, frozen, batch, lengths)
+    except NotFollowedError as error:
+        obstacle = error
+    if batch is not None and not lengths:
+        # With no length to read, any graph will do that computes the same for the frozen batch.
+        checkpoint = model.checkpoint()
+        if context.run(Simplify()):
             with contextlib.suppress(NotFollowedError):
-                return _sweep(model, context, frozen, batch, lengths, moves_batch=True)
-            checkpoint.rollback()
-        places = plan_rows(model, frozen, batch)
-        row = _sweep(model, context, frozen, None, lengths)
-        scan_rows(model, batch, places)
-        warning = f"{obstacle}, so the model runs in a Scan, once for each row of {batch.name!r}"
-        return replace(row, batch=batch, row_axes=places, warnings=[warning, *row.warnings])
+                return _vectorized(model, context, _prepared(model, context, ()), batch, ())
+        checkpoint.rollback()
+    if batch is None or batch.frozen != 1:
+        raise obstacle
+    places = plan_rows(model, frozen, batch)
+    row = _sweep(model, context, frozen, None, lengths)
+    scan_rows(model, batch, places)
+    warning = f"{obstacle}, so the model runs in a Scan, once for each row of {batch.name!r}"
+    return replace(row, batch=batch, row_axes=places, warnings=[warning, *row.warnings])
 
 
 def find_batch(
@@ -132,6 +134,26 @@ def _prepared(model: Model, context: Context, lengths: Sequence[NewDim]) -> Froz
         context.run(EliminateDeadNodes())
         return FrozenFacts(model, context)
     return frozen
+
+
+def _vectorized(
+    model: Model,
+    context: Context,
+    frozen: FrozenFacts,
+    batch: NewDim | None,
+    lengths: Sequence[NewDim],
+) -> Rewritten:
+    """A sweep, and if that fails, one that lets Reshapes move the batch. A failure is undone."""
+    checkpoint = model.checkpoint()
+    try:
+        return _sweep(model, context, frozen, batch, lengths)
+    except NotFollowedError:
+        checkpoint.rollback()
+        if batch is not None and batch.frozen == 1:
+            with contextlib.suppress(NotFollowedError):
+                return _sweep(model, context, frozen, batch, lengths, moves_batch=True)
+            checkpoint.rollback()
+        raise
 
 
 def _sweep(

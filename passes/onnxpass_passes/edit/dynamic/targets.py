@@ -52,6 +52,8 @@ def filled_to(
     if node.is_op(*_DRAWN_LIKE):
         settings = {**node.attributes, "shape": None}
         return b.op(_DRAWN_LIKE[node.op_type], _zeros(b, sizes, layouts), **settings)
+    if node.is_op(*_DRAWN_LIKE.values()) and node.operands[0].dtype is DType.FLOAT32:
+        return b.like(node, _zeros(b, sizes, layouts)).output
     if node.is_op("ConstantOfShape"):
         return b.like(node, sizes.shape(layouts)).output
     if node.is_op("Expand"):
