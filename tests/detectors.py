@@ -51,7 +51,9 @@ def anchor_based(b, w, maps):
     for feature, stride in zip(maps, STRIDES, strict=True):
         batch, _, height, width = feature.shape
         raw = b.Reshape(b.Conv(feature, w(12, 4, 1, 1)), [batch, 3, 4, height, width])
-        xy, wh = b.node("Split", b.Transpose(raw, perm=[0, 1, 3, 4, 2]), [2, 2], axis=4, outputs=2).results
+        xy, wh = b.node(
+            "Split", b.Transpose(raw, perm=[0, 1, 3, 4, 2]), [2, 2], axis=4, outputs=2
+        ).results
         full = (1, 3, height, width, 2)
         xy = b.Mul(b.Add(xy, np.broadcast_to(cells(feature) - 0.5, full)), float(stride))
         wh = b.Mul(wh, np.broadcast_to(w(3, 1, 1, 2), full))
@@ -63,6 +65,8 @@ def in_place(b, w, maps):
     """As YOLOX: `out[..., :2] = (out[..., :2] + grid) * strides`, with a grid left unfolded."""
     joined, points, strides = flattened(b, w, maps)
     out = b.Transpose(joined, perm=[0, 2, 1])
-    grid = b.Cast(b.Concat(*(b.constant(p[None, :, None].astype(np.int64)) for p in points.T), axis=2), to=1)
+    grid = b.Cast(
+        b.Concat(*(b.constant(p[None, :, None].astype(np.int64)) for p in points.T), axis=2), to=1
+    )
     xy = b.Mul(b.Add(b.Slice(out, [0], [2], [2]), grid), strides[None, :, None])
     return b.ScatterND(out, np.stack(np.indices(xy.shape), -1), xy)

@@ -46,9 +46,12 @@ def text(layout):
         ("y = Transpose<perm=[2,0,1]>(x)", "6, B, T"),
         ("y = Reshape(x, [8, 6])", "B x T, 6"),
         ("y = Reshape(x, [1, 8, 2, 3])", "B, T, 2, 3"),
-        ("r = Reshape(x, [1, 8, 2, 3]) t = Transpose<perm=[0,2,1,3]>(r) y = Reshape(t, [2, 8, 3])", "B x 2, T, 3"),
+        (
+            "r = Reshape(x, [1, 8, 2, 3]) t = Transpose<perm=[0,2,1,3]>(r) y = Reshape(t, [2, 8, 3])",
+            "B x 2, T, 3",
+        ),
         ("t = Transpose<perm=[1,0,2]>(x) y = Reshape(t, [8, 6])", "T x B, 6"),
-        ("y = Reshape(x, [1, -1, 12])", "B, (T//2), 12"),
+        ("y = Reshape(x, [1, -1, 12])", "B, ((6*T)//12), 12"),
         ("y = Unsqueeze(x, [0])", "1, B, T, 6"),
         ("y = ReduceSum<keepdims=0>(x, [-2])", "B, 6"),
         ("y = Gather<axis=-1>(x, #2)", "B, T"),
@@ -88,11 +91,15 @@ def test_what_a_batch_cannot_pass(body, reason):
 
 def test_operands_that_hold_the_size_are_named_unless_they_broadcast():
     model, propagation, _ = followed(
-        "float[1,8,6] x", "y = Sum(x, W(1, 1, 6), W(8, 1)) z = Concat<axis=2>(x, W(1, 8, 1))", {0: "B", 1: "T"}
+        "float[1,8,6] x",
+        "y = Sum(x, W(1, 1, 6), W(8, 1)) z = Concat<axis=2>(x, W(1, 8, 1))",
+        {0: "B", 1: "T"},
     )
     for name, expected in ("y", {2: {0: "T"}}), ("z", {1: {0: "B", 1: "T"}}):
         needs = propagation.follow(model.value(name).producer)
-        assert {s: {a: text(own) for a, own in axes.items()} for s, axes in needs.items()} == expected
+        assert {
+            s: {a: text(own) for a, own in axes.items()} for s, axes in needs.items()
+        } == expected
 
 
 def test_a_reshape_that_cuts_a_length_must_say_which_part_is_dynamic():

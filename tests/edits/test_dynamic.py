@@ -224,7 +224,10 @@ def test_set_shape_names_what_holds_the_old_size():
         ("float[1,10] masked_audio", "y = ReduceMean(masked_audio, [1])"),
         ("bool[1,10] mask", "f = Cast<to=1>(mask) y = ReduceMean(f, [1])"),
         ("float[1,10,2] a, float[1,10,2] b", "s = Add(a, b) y = ReduceMean(s, [1])"),
-        ("int32[1,10] a, int32[1,10] b", "f = Cast<to=1>(a) g = Cast<to=1>(b) s = Add(f, g) y = ReduceMean(s, [1])"),
+        (
+            "int32[1,10] a, int32[1,10] b",
+            "f = Cast<to=1>(a) g = Cast<to=1>(b) s = Add(f, g) y = ReduceMean(s, [1])",
+        ),
     ],
 )
 def test_data_is_not_taken_for_a_mask(inputs, body):
@@ -238,7 +241,9 @@ def test_a_mask_is_known_by_its_use_under_any_name():
 
 
 def test_set_shape_to_names_has_no_cap_where_no_constant_holds_the_size():
-    model = edited(build("float[1,3,32,32] x", "y = Relu(x)"), 'set_shape(shapes={"x": [1, 3, "h", "w"]})')
+    model = edited(
+        build("float[1,3,32,32] x", "y = Relu(x)"), 'set_shape(shapes={"x": [1, 3, "h", "w"]})'
+    )
     assert np.shape(outputs(model, x=np.ones((1, 3, 64, 48)))["y"]) == (1, 3, 64, 48)
 
 
@@ -253,7 +258,10 @@ def test_an_image_that_needs_multiples_of_its_stride():
     [
         ({"B": 1}, "ids: int64[1, S], mask: int64[1, S] -> hidden: float32[1, S, 16]"),
         ({"*": 5, "B": 2}, "ids: int64[2, 5], mask: int64[2, 5] -> hidden: float32[2, 5, 16]"),
-        ({"*": "n_*"}, "ids: int64[n_B, n_S], mask: int64[n_B, n_S] -> hidden: float32[n_B, n_S, 16]"),
+        (
+            {"*": "n_*"},
+            "ids: int64[n_B, n_S], mask: int64[n_B, n_S] -> hidden: float32[n_B, n_S, 16]",
+        ),
     ],
 )
 def test_set_dims(dims, expected):
@@ -262,7 +270,12 @@ def test_set_dims(dims, expected):
 
 @pytest.mark.parametrize(
     ("dims", "message"),
-    [({"b": 1}, "no dim 'b'"), ({"x*": 1}, "no dim matches"), ({"B": -3}, "cannot be -3"), ({"S": 200}, "would not run")],
+    [
+        ({"b": 1}, "no dim 'b'"),
+        ({"x*": 1}, "no dim matches"),
+        ({"B": -3}, "cannot be -3"),
+        ({"S": 200}, "would not run"),
+    ],
 )
 def test_set_dims_refuses(dims, message):
     refused(encoder(), f"set_dims(dims={dims})", message)

@@ -76,7 +76,7 @@ class ByFrozenModel(Contract):
         return words
 
     @property
-    def advice(self) -> str:
+    def advice(self) -> str:  # type: ignore[override]
         if self.original is None or all(
             padding.length.name in self.leaky for padding in self.paddings
         ):
@@ -187,7 +187,7 @@ class ByFrozenModel(Contract):
         for seed in range(1, _MAX_SAMPLES + max(self.rows.counts)):
             fresh, row = trial.before.generator.generate(seed=seed), dict(base)
             for name, axis in axes:
-                array = np.resize(fresh.get(name, base[name]), np.shape(base[name]))
+                array = np.resize({**base, **fresh}[name], np.shape(base[name]))
                 if array.dtype.kind == "f" and seed % 2 == 0 and np.unique(array).size > 2:
                     array = array / seed**3  # A threshold selects fewer things in such a row.
                 row[name] = np.take(array, [0], axis)

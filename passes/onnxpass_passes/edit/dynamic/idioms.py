@@ -20,7 +20,9 @@ def replace_idioms(b: Builder, frozen: FrozenFacts) -> None:
         elif node.is_op(*RECURRENT):
             _drop_full_lengths(frozen, node)
         elif node.is_op("CastLike") and node.output.dtype:
-            node.output.replace_uses(b.Cast(node.operands[0], to=node.output.dtype, **node.attributes))
+            node.output.replace_uses(
+                b.Cast(node.operands[0], to=node.output.dtype, **node.attributes)
+            )
         elif node.is_op("Slice") and _cuts_only_unit_axes(frozen, node):
             node.output.replace_uses(node.operands[0])
 

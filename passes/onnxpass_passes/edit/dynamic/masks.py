@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from onnxpass import Builder, DType, Node, Use, Value, dims, ops
+from onnxpass import Builder, DType, Node, Use, Value, ops
 from onnxpass.ops import Trait
 from onnxpass_passes.common.lookup import outermost
 
