@@ -501,6 +501,30 @@ def test_a_chain_of_float16_constants_is_rounded_once(tail):
     np.testing.assert_array_equal(session(model.to_proto())(feeds), expected)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "node", "shapes"),
+    [
+        (
+            "float[1,2,4] x, float[B,4,5] w",
+            'Einsum<equation="...ij,...jk->...ik">(x, w)',
+            [(1, 2, 4), (3, 4, 5)],
+        ),
+        (
+            "float[1,1,9] x",
+            'MaxPool<kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER">(x)',
+            [(1, 1, 9)],
+        ),
+        ("float[1,D,D] x", "Transpose<perm=[0,2,1]>(x)", [(1, 2, 3)]),
+    ],
+)
+def test_a_shape_that_onnx_or_a_name_gets_wrong_is_not_folded(inputs, node, shapes):
+    model = build(inputs, f"p = {node} y = Shape(p)")
+    feeds = {name: np.ones(shape, "f") for name, shape in zip("xw", shapes, strict=False)}
+    expected = session(model.to_proto())(feeds)
+    onnxpass.run(model, "optimize", verify=False)
+    np.testing.assert_array_equal(session(model.to_proto())(feeds), expected)
+
+
 def test_a_constant_loop_that_never_ends_is_left_alone():
     text = """g () => (float y) <bool yes = {1}, float zero = {0}> {
       y = Loop("", yes, zero) <body = b (int64 i, bool go, float s) => (bool more, float t) {

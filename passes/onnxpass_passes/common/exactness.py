@@ -23,7 +23,8 @@ from typing import Any, TypeVar
 from onnxpass import DType, Node, Pattern, Replacement, Rule, Tensor, Value, ops
 from onnxpass.ops import Trait
 from onnxpass_passes.common.round_numbers import has_round_number, is_learned
-from onnxpass_passes.common.values import producer, uniform_value
+from onnxpass_passes.common.values import uniform_value
+from onnxpass_passes.common.variances import guards_variance
 
 T = TypeVar("T")
 
@@ -124,7 +125,7 @@ class Exactness:
         if node.bodies or node.graph.module.callee(node):
             return Exact.ROUND_NUMBERS
         if node.is_op(*_SUMS):
-            return Exact.NOTHING if _guards_variance(node) else self._sum(Exact.ZEROS, sources)
+            return Exact.NOTHING if guards_variance(node) else self._sum(Exact.ZEROS, sources)
         if node.is_op("Div", "Mul", *_PRODUCTS) and most:
             return self._sum(self._product(node), _addends(node))
         if node.is_op(*_RECTIFIERS):
@@ -166,7 +167,7 @@ class Exactness:
         if self._meets_step(value):
             return []
         results = (result for node, slot in value.uses for result in _reached(node, slot))
-        return [v for v in results if _may_be_float(v) and not _guards_variance(v.producer)]
+        return [v for v in results if _may_be_float(v) and not guards_variance(v.producer)]
 
     def _is_before_step(self, value: Value, successors: list[Value]) -> bool:
         if successors:
@@ -318,39 +319,6 @@ def _addends(node: Node) -> list[Value]:
     if node.is_op(*_SUMS):
         return node.operands
     return node.operands[2:4] if node.is_op(*_PRODUCTS) and node.get("beta", 1) else []
-
-
-def _guards_variance(node: Node | None) -> bool:
-    """Whether this is a normalization's `variance + epsilon`, which keeps clear of any step."""
-    if node is None or not node.is_op("Add") or not all(map(_divides_by_root, node.output.users)):
-        return False
-    variance, epsilon = sorted(node.operands, key=lambda value: value.constant is not None)
-    number = uniform_value(epsilon) if epsilon.constant and epsilon.constant.size == 1 else None
-    if number is None or not 0 < float(number.item()) < 0.5:
-        return False
-    # The variance may be written as `Max(0, mean(x * x) - mean(x) ** 2)`.
-    if floor := producer(variance, "Max"):
-        variance = min(floor.operands, key=lambda value: value.constant is not None)
-    if difference := producer(variance, "Sub"):
-        variance = difference.operands[0]
-    if scaling := producer(variance, "Div", "Mul"):
-        variance = min(scaling.operands, key=lambda value: value.constant is not None)
-    total = producer(variance, "ReduceMean", "ReduceSum")
-    square = total and producer(total.operands[0], "Mul", "Pow")
-    if square is None:
-        return False
-    base, other = square.operands
-    return other is base if square.is_op("Mul") else bool(uniform_value(other) == 2)
-
-
-def _divides_by_root(node: Node) -> bool:
-    """Whether `node` takes a square root only to divide by it."""
-    if node.is_op("Pow"):
-        return bool(uniform_value(node.operands[1]) == -0.5)
-    return node.is_op("Sqrt") and all(
-        reader.is_op("Reciprocal") or (reader.is_op("Div") and slot == 1)
-        for reader, slot in node.output.uses
-    )
 
 
 def _reached(node: Node, slot: int) -> list[Value]:
