@@ -95,7 +95,7 @@ class Network:
 
 
 def transformer(rng, head=None):
-    """An encoder with inputs x and mask. `head` is what reads its result, by default any."""
+    """An encoder with inputs x and mask. `head` is "hidden", "picking", or by default any."""
     net = Network(rng)
     b, pick, maybe = net.b, net.pick, net.maybe
     batch, length = pick(("B", "S"), ("B", "S"), (1, "S"), ("B", 4), (4, 4), (1, 1))
@@ -132,12 +132,13 @@ def transformer(rng, head=None):
             extra.append(pick(keys, values, shares, inner))
     if head == "hidden":
         return net.finish(x), _token_feeds(net, batch, length, width)
-    pooled = [_pooled(net, x, gate, width) for _ in range(pick(1, 1, 1, 2))]
+    kinds = rng.integers(4, size=1) if head == "picking" else rng.integers(9, size=pick(1, 1, 1, 2))
+    pooled = [_pooled(net, x, gate, width, kind) for kind in kinds]
     return net.finish(*pooled, *extra), _token_feeds(net, batch, length, width)
 
 
-def _pooled(net, x, gate, width):
-    b, length, kind = net.b, net.axis(1, 3), net.rng.integers(9)
+def _pooled(net, x, gate, width, kind):
+    b, length = net.b, net.axis(1, 3)
     if kind < 2:
         return net.dense(
             b.Gather(x, net.pick(0, -1, [0], [-1], [0, -1], [[0]]), axis=length), width, 3

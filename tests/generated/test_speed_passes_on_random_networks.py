@@ -23,7 +23,8 @@ NETWORKS = {
     "upsample_last": [partial(networks.image_network, upsampling=0.8)],
     "keep_blocked_layout": [partial(networks.image_network, upsampling=0)] * 3
     + [networks.counting_layer],
-    "push_down_slices": [networks.transformer] * 3 + [networks.dense_layers],
+    "push_down_slices": [partial(networks.transformer, head="picking")] * 3
+    + [networks.transformer, networks.dense_layers],
     "skip_padding": [networks.transformer],
     "fuse_rotary_embedding": [networks.decoder_attention],
     "share_key_value_heads": [networks.decoder_attention],

@@ -77,14 +77,15 @@ class RoughTanh(Pass):
 
 @pytest.fixture
 def with_plugin(monkeypatch):
-    """Tunes Tanh(Abs(x)), of which the Tanh takes a given share of the time."""
+    """Tunes Abs(x) beside Tanh(x), of which the Tanh takes a given share of the time."""
     passes = Registry()
     passes.add(RoughTanh)
     monkeypatch.setattr(tuning, "registry", lambda: passes)
 
     def tune(share=0.5, **options):
-        model = build("float[N,4] x", "a = Abs(x) y = Tanh(a)")
-        model.graph.nodes[0].name, model.graph.nodes[1].name = "abs", "tanh"
+        model = build("float[N,4] x", "z = Abs(x) y = Tanh(x)")
+        for node in model.walk():
+            node.name = node.op_type.lower()
         profile = {"abs": 1 - share, "tanh": share}
         monkeypatch.setattr(Runner, "profile", lambda self, feeds: [profile] * len(feeds))
         return tuned(monkeypatch, only("Mul", (2.0, 2.0)), "tune", model, **options)
@@ -99,9 +100,9 @@ def test_a_plugins_candidate_is_judged_by_the_users_tolerance(with_plugin):
 
 
 def test_what_the_profile_shows_cannot_pay_is_not_timed(with_plugin):
-    model, result = with_plugin(share=0.01, rtol=0.05)
+    model, result = with_plugin(share=0.005, rtol=0.05)
     assert "Mul" not in model.op_counts()
-    assert "skipped rough_tanh: its nodes take 1.0% of the time" in result.notes
+    assert "skipped rough_tanh: its nodes take 0.5% of the time" in result.notes
 
 
 @pytest.mark.parametrize(

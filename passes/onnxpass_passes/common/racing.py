@@ -26,7 +26,7 @@ _WIN_ERRORS, _LOSS_ERRORS = 3.0, 2.0
 _ROUND_SECONDS = 0.03
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 24
 # A race that is still open ends after this long, or after so many rounds on its slowest feeds.
-_PATIENCE_SECONDS, _PATIENCE_ROUNDS = 1.5, 6
+_PATIENCE_SECONDS, _PATIENCE_ROUNDS = 2.5, 8
 _ASSUMED_NOISE = 0.03
 """The difference between two samples, until there are two."""
 
@@ -112,8 +112,8 @@ class Racer:
         Raises:
             RunError: One of them does not run.
         """
-        self.warm_up(old)
-        self.warm_up(new)
+        self._warm_up(old)
+        self._warm_up(new)
         samples = [_Samples() for _ in self._feeds]
         for index in range(len(samples)):
             self._sample(old, new, index, samples[index])
@@ -124,10 +124,10 @@ class Racer:
             noise += own.differences
         return gain
 
-    def warm_up(self, runner: Runner, runs: int = 2) -> None:
+    def _warm_up(self, runner: Runner) -> None:
         """Run a model unless it is warm. A session still allocates in its second run of a size."""
         if runner not in self._warm:
-            for feeds, _ in itertools.product(self._feeds, range(runs)):
+            for feeds, _ in itertools.product(self._feeds, range(2)):
                 runner.run(feeds)
             self._warm.add(runner)
 
@@ -186,9 +186,7 @@ def _in_doubt(gain: Gain, counts: Sequence[int], for_win: bool) -> Sequence[int]
         # One sample may be an outlier, and more so where it would throw away a large gain.
         wanted = 2 * _FEWEST_SAMPLES if gain.mean >= _LARGE_GAIN else _FEWEST_SAMPLES
         return [index for index in slower if counts[index] < wanted]
-    if not for_win:
-        return slower
-    if gain.is_win:
+    if gain.is_win or not for_win:
         return [index for index in everywhere if counts[index] < _FEWEST_SAMPLES] or slower
     is_hopeless = math.log(gain.mean / LEAST_GAIN) + gain.error / 2 < 0
     return [] if is_hopeless and sum(counts) >= _FEWEST_SAMPLES * len(counts) else everywhere

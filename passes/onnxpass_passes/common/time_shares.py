@@ -46,7 +46,8 @@ class TimeShares:
     @functools.cached_property
     def _shares(self) -> list[dict[str, float]]:
         try:
-            profiles = self._runner.profile(self._feeds)
+            # The first run of all also reads the weights in.
+            _, *profiles = self._runner.profile([self._feeds[0], *self._feeds])
         except RunError:  # Not every backend has a profiler.
             return []
         totals = [sum(seconds.get(name, 0) for name in self._outermost) for seconds in profiles]

@@ -1,8 +1,8 @@
 """The tuner: it tries rewrites one by one, and keeps those that make the model faster.
 
 A candidate has to clear three hurdles, the cheapest first. The nodes that it replaces must take
-enough time for it to pay, the model must still give the original's values, and it must win a race
-against the best model so far.
+enough time for it to pay, it must win a race against the best model so far, and the model must
+still give the original's values.
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ from onnxpass import (
     registry,
     timing_feeds,
 )
-from onnxpass_passes.common.racing import LEAST_GAIN, Gain, Racer
+from onnxpass_passes.common.racing import Gain, Racer
 from onnxpass_passes.common.time_shares import TimeShares
 
 _MOST_FEEDS = 4
-_LEAST_SHARE = 2 * (LEAST_GAIN - 1)
-"""A rewrite of nodes that take less of the time would have to more than halve it."""
+_LEAST_SHARE = 0.01
+"""Nodes that take less of the time could not win a race even if they took none."""
 
 
 @dataclass
@@ -88,7 +88,7 @@ class Tuner:
         criterion: Tolerance | Criterion | None = None,
     ) -> None:
         self._model, self._context, self._runtime = model, context, runtime
-        original = Runner(model, runtime.reference)
+        self._original = original = Runner(model, runtime.reference)
         given = context.feeds if feeds is None else feeds
         self.feeds = timing_feeds(original, given, count=2, most=_MOST_FEEDS)
         original.close()
@@ -145,10 +145,11 @@ class Tuner:
         try:
             if not self._context.run(*group):
                 return Gain.none(len(self.feeds))
-            version = self._checked_version()
+            version = Runner(self._model, self._runtime)
+            self._check_values(version)
         except (RunError, PassError) as error:
             if not keep_loss:  # Otherwise they are tried again one by one, which names the cause.
-                self._context.warn(f"{label} was dropped: {error}")
+                self._drop(state, label, error)
             start.rollback()
             return None
         gain = self._racer.race(state.best, version, for_win=False)
@@ -169,7 +170,11 @@ class Tuner:
                 self._context.warn(f"the time budget of tune ran out before {candidate} was tried")
                 break
             start = self._model.checkpoint()
-            if not self._try_candidate(state, candidate, cleanup, shares):
+            try:
+                if not self._try_candidate(state, candidate, cleanup, shares):
+                    start.rollback()
+            except (RunError, PassError) as error:
+                self._drop(state, str(candidate), error)
                 start.rollback()
         self._context.progress("tuning", len(candidates), len(candidates))
         return state.choice
@@ -178,42 +183,40 @@ class Tuner:
         self, state: _State, candidate: Pass, cleanup: Sequence[Pass], shares: TimeShares
     ) -> bool:
         """Whether it stays. If not, the caller takes it back."""
-        start, nodes = self._model.checkpoint(), list(self._model.walk())
-        try:
-            if not self._context.run(candidate):
-                return False
-            self._context.run(*cleanup)
-            replaced = _replaced(nodes, start.touched_nodes)
-            if (share := shares.of(replaced)) < _LEAST_SHARE:
-                state.choice.log.append(
-                    f"skipped {candidate}: its nodes take {share:.1%} of the time"
-                )
-                return False
-            version = self._checked_version()
-        except (RunError, PassError) as error:
-            if self._runtime == self._runtime.reference:
-                self._context.warn(f"{candidate} was dropped: {error}")
-            else:  # Other runtimes are expected to refuse some forms.
-                state.choice.log.append(f"dropped {candidate}: {error}")
+        start, log = self._model.checkpoint(), state.choice.log
+        neighbours = {node: _neighbours(node) for node in self._model.walk()}
+        if not self._context.run(candidate):
             return False
-        gain = self._racer.race(state.best, version)
+        self._context.run(*cleanup)
+        replaced = [node for node in neighbours if not node.alive] or start.touched_nodes
+        # The runtime may now fuse the nodes next to those, or keep them in a faster layout.
+        affected = set(replaced).union(*(neighbours.get(node, ()) for node in replaced))
+        if (share := shares.of(affected)) < _LEAST_SHARE:
+            log.append(f"skipped {candidate}: its nodes take {share:.1%} of the time")
+            return False
+        version = Runner(self._model, self._runtime)
+        gain, so_far = self._racer.race(state.best, version), state.choice.gain
         # Small losses on one set of feeds must not add up.
-        so_far = state.choice.gain
         if not gain.is_win or ((so_far * gain).is_loss and not so_far.is_loss):
-            state.choice.log.append(f"rejected {candidate}: {gain}")
+            log.append(f"rejected {candidate}: {gain}")
             return False
+        self._check_values(version)
         state.keep(str(candidate), [candidate, *cleanup], version, gain)
         shares.hand_on(replaced, self._model)
         return True
 
-    def _checked_version(self) -> Runner:
-        """The model as it is now, warmed up. Raises `RunError` unless its values are right."""
-        version = Runner(self._model, self._runtime)
+    def _check_values(self, version: Runner) -> None:
+        """Raises `RunError` unless `version` meets the criterion."""
         verdict = self._verifier.judge(version, keep_open=True)
+        self._original.close()
         if verdict.status == "failed":
             raise RunError(verdict.reason)
-        self._racer.warm_up(version, runs=1)
-        return version
+
+    def _drop(self, state: _State, label: str, error: Exception) -> None:
+        if self._runtime == self._runtime.reference:
+            self._context.warn(f"{label} was dropped: {error}")
+        else:  # Other runtimes are expected to refuse some forms.
+            state.choice.log.append(f"dropped {label}: {error}")
 
 
 @dataclass
@@ -230,6 +233,7 @@ class _State:
         self.choice.log.append(f"kept {label}: {gain}")
 
 
-def _replaced(before: Sequence[Node], touched: Sequence[Node]) -> list[Node]:
-    """The nodes that a pass removed or, if it works in place, those that it changed."""
-    return [node for node in before if not node.alive] or list(touched)
+def _neighbours(node: Node) -> list[Node]:
+    producers = [value.producer for value in node.operands if value.producer]
+    readers = [user for value in node.results for user in value.users if not user.is_return]
+    return producers + readers
