@@ -22,8 +22,8 @@ _PATCHES_PER_RUN = 512
 class Statistics:
     """What a product's input looked like. Its size does not depend on the number of samples."""
 
-    def __init__(self, channels: int, window: Window, samples: int) -> None:
-        self.window, self._samples = window, samples
+    def __init__(self, channels: int, window: Window, samples: Samples) -> None:
+        self.window, self._samples, self._groups = window, len(samples), samples.group_count
         self.example: Array = np.zeros(0, np.float32)
         """One input to try the layer on: if possible, one that the statistics do not know."""
         self.calls_per_sample = 0.0
@@ -86,7 +86,7 @@ class Statistics:
                 offsets = means - np.repeat(self.mean[block], self.window.taps)
                 moments += np.outer(offsets, offsets) - np.outer(means, means)
             found.append(moments)
-        return Moments(found, self.count)
+        return Moments(found, self.count, self._groups)
 
     def _some_patches(self, x: Array) -> Array:
         """A random part of the windows, as [window, channel, tap]."""
@@ -122,9 +122,7 @@ def calibrate(
     """
     example, samples = next(iter(samples)), samples.unlike_first()
     found = {
-        layer: Statistics(layer.channels, layer.window, len(samples))
-        for layer in layers
-        if layer.window
+        layer: Statistics(layer.channels, layer.window, samples) for layer in layers if layer.window
     }
     readers = [(reader, found[layer]) for layer in found for reader in layer.readers]
     takers: list[tuple[Value, Callable[[Array], None]]]

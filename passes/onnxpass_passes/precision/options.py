@@ -1,4 +1,4 @@
-"""Each layer's options: what a method saves there, and how much noise it adds."""
+"""Each layer's options: the methods that suit it, and what each would save."""
 
 from __future__ import annotations
 
@@ -25,10 +25,9 @@ _LEAST_SAVING = 0.05
 """Of a layer's own time. Less than this is noise."""
 _NODE_BYTES = 1024
 """What restoring a weight is taken to cost in the file. Less would be folded away again."""
-_LAYOUT_PASSES = float(__import__("os").environ.get("LP", 1))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Option:
     """One way to compute a layer."""
 
@@ -36,8 +35,6 @@ class Option:
     encoding: Encoding
     saving: float
     """The seconds of a run, or the bytes of the file."""
-    noise: float
-    """The squared error at the layer itself, in a unit that the layer's options share."""
 
 
 def methods(goal: str, *, standard: bool, portable: bool) -> dict[str, Method]:
@@ -74,7 +71,7 @@ def size_options(
         stored = method(layer, seen)
         if isinstance(stored, storage.StoredWeight):
             saving = layer.tensor.nbytes - stored.nbytes - _NODE_BYTES
-            options.append(Option(name, stored, saving, stored.noise))
+            options.append(Option(name, stored, saving))
     return [option for option in options if option.saving > 0]
 
 
@@ -99,20 +96,12 @@ class LayerTimer:
         savings = self._savings.get(shape)
         names = self.offered if savings is None else savings
         encodings = {name: e for name in names if (e := self.offered[name](layer, seen))}
-        if not encodings:
-            return []
-        runners = {name: self._alone(layer, seen, e) for name, e in encodings.items()}
-        exact, feeds = self._alone(layer, seen, None), {"x": seen.example}
-        expected = exact.run(feeds)["y"]
-        noises = {
-            n: float(np.square(r.run(feeds)["y"] - expected).sum()) for n, r in runners.items()
-        }
         if savings is None:
-            savings = self._savings[shape] = self._time(layer, seen, exact, runners, expected.size)
+            savings = self._savings[shape] = self._time(layer, seen, encodings)
         return [
-            Option(name, encoding, savings[name] * seen.calls_per_sample, noises[name])
+            Option(name, encoding, savings[name] * seen.calls_per_sample)
             for name, encoding in encodings.items()
-            if name in savings and np.isfinite(noises[name])
+            if name in savings
         ]
 
     def _alone(self, layer: Layer, seen: Statistics, encoding: Encoding | None) -> Runner:
@@ -128,16 +117,12 @@ class LayerTimer:
         return Runner(model, self.runtime, in_process=True)
 
     def _time(
-        self,
-        layer: Layer,
-        seen: Statistics,
-        exact: Runner,
-        runners: dict[str, Runner],
-        results: int,
+        self, layer: Layer, seen: Statistics, encodings: Mapping[str, Encoding]
     ) -> dict[str, float]:
         """The seconds that each method saves in the whole model, if it does."""
-        everyone, clock = [exact, *runners.values()], clock_of(self.runtime)
-        feeds = [{"x": seen.example}] * len(everyone)
+        everyone = [self._alone(layer, seen, item) for item in (None, *encodings.values())]
+        feeds, clock = [{"x": seen.example}] * len(everyone), clock_of(self.runtime)
+        results = everyone[0].run(feeds[0])["y"].size
         batches = [
             time_sessions(everyone, feeds, _TIMING_SECONDS, clock) for _ in range(_TIMING_BATCHES)
         ]
@@ -147,10 +132,10 @@ class LayerTimer:
         # By itself a layer finds its weights in the cache. In the model it has to fetch them.
         moved = 0.75 * layer.tensor.nbytes
         if seen.window.kernel:  # A float Conv takes in its activation, and shares its layout.
-            moved -= _LAYOUT_PASSES * 4 * (seen.example.size + results)
+            moved -= 4 * (seen.example.size + results)
         hidden = moved * self._seconds_per_byte
         savings = {
-            name: before - seconds + hidden for name, seconds in zip(runners, after, strict=True)
+            name: before - seconds + hidden for name, seconds in zip(encodings, after, strict=True)
         }
         return {name: saving for name, saving in savings.items() if saving > _LEAST_SAVING * before}
 

@@ -19,8 +19,9 @@ from onnxpass_passes.precision.summary import Attempt, LayerOutcome
 
 T = TypeVar("T")
 
-_SENSITIVITY_SECONDS = 15
-_FEWEST_PROBES, _MOST_PROBES = 2, 16
+_SENSITIVITY_SECONDS = 20
+_MOST_PROBES = 6
+_USUAL_MARGIN = 1.4
 _MOST_CHOICE_SAMPLES = 64
 _CLOSE_ENOUGH = 0.01
 """Of the time or size that remains."""
@@ -39,8 +40,8 @@ class Planner:
     held_out: Samples
     seen: Mapping[Layer, Statistics] = field(default_factory=dict)
     options: dict[Layer, list[Option]] = field(default_factory=dict)
-    sensitivities: dict[Layer, float] = field(default_factory=dict)
-    """The error if one layer alone takes its most careful option."""
+    errors: dict[Layer, dict[Option, float]] = field(default_factory=dict)
+    """The error at the outputs if one layer alone takes an option."""
     attempts: list[Attempt] = field(default_factory=list)
 
     def choose(
@@ -57,7 +58,8 @@ class Planner:
         whole.close()
         self.seen = seen
         self._find_options(layers, methods, whole.nbytes)
-        ladder = Ladder(self.options, self._noise_gains(seconds))
+        self._measure_errors(methods, seconds)
+        ladder = Ladder(self.errors)
         total = whole.nbytes if self.goal == "size" else seconds
         # Layers that were timed by themselves may promise more than the whole model takes.
         total = max(total, 1.1 * ladder.savings[-1])
@@ -70,6 +72,9 @@ class Planner:
                 gain, is_held_out = total / (total - ladder.savings[rung]), samples is self.held_out
                 self.attempts.append(Attempt(len(plan), gain, verdict.error, bound, is_held_out))
             self.context.progress("trying plans", len(self.attempts), len(self.attempts) + 1)
+            if samples is not self.held_out and verdict.error:
+                # The margin is for the held-out samples to demand. Here it only saves tries.
+                bound = min(bound, _USUAL_MARGIN * verdict.error)
             return bound / self.budget.max_error
 
         some = self.working.some(_MOST_CHOICE_SAMPLES)
@@ -91,7 +96,7 @@ class Planner:
     def outcome(self, layer: Layer, method: str | None) -> LayerOutcome:
         """What is known of a layer, for the user."""
         reason = None if method else self._reason_for_float(layer)
-        sensitivity = self.sensitivities.get(layer)
+        sensitivity = min(self.errors.get(layer, {}).values(), default=None)
         return LayerOutcome(layer.name, layer.op, layer.tensor.shape, method, reason, sensitivity)
 
     def _reason_for_float(self, layer: Layer) -> str:
@@ -117,28 +122,27 @@ class Planner:
                     timer.options(layer, self.seen[layer]) if layer in self.seen else []
                 )
 
-    def _noise_gains(self, seconds: float) -> dict[Layer, float]:
-        """Measure one option of each layer. The others are taken to harm as their noise does."""
-        ranked = {
-            layer: sorted(options, key=lambda option: option.noise)
-            for layer, options in self.options.items()
-            if options
-        }
-        if not ranked:
-            return {}
-        probes = {layer: options[(len(options) - 1) // 2] for layer, options in ranked.items()}
-        count = _SENSITIVITY_SECONDS / max(seconds * len(probes), 1e-3)
-        samples = self.working.some(int(min(max(count, _FEWEST_PROBES), _MOST_PROBES)))
-        encodings = {layer: option.encoding for layer, option in probes.items()}
-        errors = errors_alone(self.model, encodings, samples, self._smooth_budget(), self.runtime)
-        gains = {}
-        for layer, error in zip(
-            self._with_progress("measuring layers", [*probes]), errors, strict=True
-        ):
-            if math.isfinite(error):
-                gains[layer] = error**2 / (probes[layer].noise or 1)
-                self.sensitivities[layer] = math.sqrt(gains[layer] * ranked[layer][0].noise)
-        return gains
+    def _measure_errors(self, methods: Mapping[str, Method], seconds: float) -> None:
+        """The error at a layer says little of that at the outputs, so each option is run."""
+        total = sum(map(len, self.options.values()))
+        affordable = int(_SENSITIVITY_SECONDS / max(seconds * total, 1e-3))
+        samples, done = self.working.some(min(max(affordable, 1), _MOST_PROBES)), 0
+        for method in methods:
+            probes = {
+                layer: option
+                for layer, options in self.options.items()
+                for option in options
+                if option.method == method
+            }
+            encodings = {layer: option.encoding for layer, option in probes.items()}
+            errors = errors_alone(
+                self.model, encodings, samples, self._smooth_budget(), self.runtime
+            )
+            for (layer, option), error in zip(probes.items(), errors, strict=False):
+                done += 1
+                self.context.progress("measuring layers", done, total)
+                if math.isfinite(error):
+                    self.errors.setdefault(layer, {})[option] = error
 
     def _smooth_budget(self) -> ErrorBudget:
         """One layer seldom changes a class, so layers are ranked by the floats that they change."""

@@ -8,7 +8,7 @@ always equal, the weights 0.4 and 0.4 become 0 and 1, where plain rounding would
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from onnxpass import Array
 _PAIR_LIMIT = 128
 """Without VNNI, x86 adds the products of two neighbouring rows in 16 bits: 255 * 128 fits."""
 _DAMPING = 0.01
-_QUIETEST = 0.1
+_QUIETEST = 0.05
 _BATCH = 32
 
 
@@ -29,6 +29,8 @@ class Moments:
     """The blocks on the diagonal of the mean of `outer(input, input)`."""
     count: int
     """The number of inputs that this is the mean of."""
+    samples: int
+    """The number of unlike samples that those came from."""
 
     @property
     def powers(self) -> Array:
@@ -39,7 +41,7 @@ class Moments:
         """The moments of inputs that are multiplied by `factors`."""
         parts = np.split(factors, np.cumsum([len(block) for block in self.blocks[:-1]], dtype=int))
         pairs = zip(self.blocks, parts, strict=True)
-        return Moments([block * np.outer(part, part) for block, part in pairs], self.count)
+        return replace(self, blocks=[block * np.outer(part, part) for block, part in pairs])
 
 
 def balancing_factors(matrix: Array, moments: Moments, taps: int) -> Array:
@@ -50,8 +52,9 @@ def balancing_factors(matrix: Array, moments: Moments, taps: int) -> Array:
     """
     by_row = moments.powers, np.einsum("ro,ro->r", matrix, matrix)
     sizes = (powers.reshape(-1, taps).mean(1) for powers in by_row)
-    # A channel that was silent in calibration may not always be.
-    inputs, weights = (size / (size.mean() + 1e-30) + _QUIETEST for size in sizes)
+    # A channel that was quiet in a few samples may not always be.
+    floor = _QUIETEST + 4 / moments.samples**2
+    inputs, weights = (size / (size.mean() + 1e-30) + floor for size in sizes)
     return np.asarray((weights / inputs) ** 0.25, np.float32)
 
 

@@ -91,6 +91,11 @@ class Samples:
     def __len__(self) -> int:
         return len(self.members)
 
+    @property
+    def group_count(self) -> int:
+        """The number of samples, with near duplicates counted once."""
+        return len({member.group for member in self.members})
+
     def __iter__(self) -> Iterator[Case]:
         for member in self.members:
             self.file.seek(member.offset)

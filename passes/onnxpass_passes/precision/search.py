@@ -13,7 +13,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from onnxpass_passes.precision.layers import Layer
@@ -36,14 +36,11 @@ class Ladder:
     """Plans from rung 0, which leaves all in float, to rung `top`, which saves all it can.
 
     Args:
-        options: Each layer's.
-        gains: The squared error at the outputs for each unit of a layer's noise.
+        errors: For each option of each layer, the error if that is the only change.
     """
 
-    def __init__(
-        self, options: Mapping[Layer, Sequence[Option]], gains: Mapping[Layer, float]
-    ) -> None:
-        steps = (step for layer in gains for step in _steps(layer, options[layer], gains[layer]))
+    def __init__(self, errors: Mapping[Layer, Mapping[Option, float]]) -> None:
+        steps = (step for layer in errors for step in _steps(layer, errors[layer]))
         self._steps = sorted(steps, key=lambda step: step.squared_error / step.saving)
         self.top = len(self._steps)
         self.savings = [0.0, *itertools.accumulate(step.saving for step in self._steps)]
@@ -74,8 +71,9 @@ class Ladder:
         for attempt in range(_MOST_TRIES):
             if not rung or (found := excess(rung)) <= 1:
                 return rung
-            # An error that does not fall as predicted needs ever longer strides.
-            rung = max(min(self._guess(rung, found * 1.05**attempt), rung - 2**attempt), 0)
+            # There is no way back up, so the strides start short and grow.
+            guess = self._guess(rung, found ** (0.5 + attempt / 4))
+            rung = max(min(guess, rung - 1 - attempt), 0)
         return 0
 
     def _guess(self, rung: int, excess: float) -> int:
@@ -85,11 +83,14 @@ class Ladder:
         return bisect.bisect_right(self._errors, _AIM * self._errors[rung] / excess) - 1
 
 
-def _steps(layer: Layer, options: Sequence[Option], gain: float) -> Iterator[_Step]:
+def _steps(layer: Layer, errors: Mapping[Option, float]) -> Iterator[_Step]:
     """The way along the lower convex hull of the options, on which prices only rise."""
-    saving = noise = 0.0
-    while bolder := [option for option in options if option.saving > saving]:
-        prices = [(option.noise - noise) / (option.saving - saving) for option in bolder]
+    # A metric that counts changed rows is often 0. Then what saves more is taken to harm more.
+    ranked = sorted(errors, key=lambda option: option.saving)
+    squares = {option: errors[option] ** 2 + 1e-18 * 4**i for i, option in enumerate(ranked)}
+    saving = square = 0.0
+    while bolder := [option for option in ranked if option.saving > saving]:
+        prices = [(squares[option] - square) / (option.saving - saving) for option in bolder]
         best = bolder[prices.index(min(prices))]
-        yield _Step(layer, best, best.saving - saving, gain * max(best.noise - noise, 0))
-        saving, noise = best.saving, best.noise
+        yield _Step(layer, best, best.saving - saving, max(squares[best] - square, 0))
+        saving, square = best.saving, squares[best]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxpass import Array, Builder, DType, Tensor, Value
+from onnxpass import Builder, DType, Tensor, Value
 from onnxpass_passes.precision import rounding
 from onnxpass_passes.precision.calibration import Statistics
 from onnxpass_passes.precision.int8 import CONTRIB
@@ -23,8 +23,6 @@ class StoredWeight:
     original: Tensor
     integers: Tensor
     scales: Tensor
-    noise: float
-    """The sum of the squares of the rounding errors."""
 
     @property
     def nbytes(self) -> int:
@@ -82,12 +80,12 @@ def encode_int8(layer: Layer, seen: Statistics | None, *, standard: bool) -> Sto
     matrix = layer.matrix()
     scales = rounding.positive(np.abs(matrix).max(0) / 127)
     rounded = rounding.round_weights(matrix, scales, seen.moments() if seen else None, -127, 127)
-    integers, noise = Tensor(layer.unflattened(rounded)), _noise(matrix, rounded, scales)
+    integers = Tensor(layer.unflattened(rounded))
     if standard and not layer.is_table:
-        return _Dequantized(layer.tensor, integers, Tensor(scales), noise, layer.output_axis)
+        return _Dequantized(layer.tensor, integers, Tensor(scales), layer.output_axis)
     trailing = [1] * (len(integers.shape) - 1 - layer.output_axis)
     kind = _Int8Table if layer.is_table else StoredWeight
-    return kind(layer.tensor, integers, Tensor(scales.reshape(-1, *trailing)), noise)
+    return kind(layer.tensor, integers, Tensor(scales.reshape(-1, *trailing)))
 
 
 def encode_int4(layer: Layer, seen: Statistics | None, *, standard: bool) -> StoredWeight | None:
@@ -107,20 +105,14 @@ def encode_int4(layer: Layer, seen: Statistics | None, *, standard: bool) -> Sto
     ).astype(np.float32)
     row_scales = np.repeat(scales, _BLOCK, axis=0)
     rounded = rounding.round_weights(matrix, row_scales, seen.moments() if seen else None, -8, 7)
-    noise = _noise(matrix, rounded, row_scales)
+
     if standard:
         integers = Tensor(layer.unflattened(rounded).astype(DType.INT4.numpy))
         scales = np.moveaxis(scales, -1, layer.output_axis)
-        return _Dequantized(
-            layer.tensor, integers, Tensor(scales), noise, 1 - layer.output_axis, _BLOCK
-        )
+        return _Dequantized(layer.tensor, integers, Tensor(scales), 1 - layer.output_axis, _BLOCK)
     nibbles = (rounded.T + 8).astype(np.uint8)
     packed = nibbles[:, ::2] | nibbles[:, 1::2] << 4
     if layer.is_table:
-        return _Int4Table(layer.tensor, Tensor(packed), Tensor(scales.T), noise)
+        return _Int4Table(layer.tensor, Tensor(packed), Tensor(scales.T))
     packed = packed.reshape(outputs, -1, _BLOCK // 2)
-    return _Int4Product(layer.tensor, Tensor(packed), Tensor(scales.T), noise)
-
-
-def _noise(matrix: Array, rounded: Array, scales: Array) -> float:
-    return float(np.square(matrix - rounded * scales).sum())
+    return _Int4Product(layer.tensor, Tensor(packed), Tensor(scales.T))
