@@ -45,7 +45,7 @@ def test_a_detector_takes_any_size(head, first):
 def test_the_verdict_says_what_was_compared_and_what_was_only_run():
     verdict = str(onnxpass.run(detector(anchor_free, 1, 16, 16), IMAGE).verdict)
     assert "row by row at batch = 1, 3 and 7, at height = 16, width = 16;" in verdict
-    assert "height = 24, width = 32, where the result was only run" in verdict
+    assert "height = 24, width = 32 it is no guide, and the result was only run" in verdict
 
 
 def test_a_grid_that_is_divided_by_the_size_is_not_extended():

@@ -72,7 +72,7 @@ class ByFrozenModel(Contract):
         if len(compared) > 1:
             words += " (shorter inputs padded)"
         if only_run := [sizes for sizes, names in self._comparable.items() if not names]:
-            words += f"; it cannot take {'; '.join(only_run)}, where the result was only run"
+            words += f"; at {'; '.join(only_run)} it is no guide, and the result was only run"
         return words
 
     @property

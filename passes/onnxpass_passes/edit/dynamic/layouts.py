@@ -13,13 +13,13 @@ which row of which feature map.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
-from onnxpass import Array, Dim, Node, PassError, Shape, Value, dims
+from onnxpass import Array, Dim, Node, PassError, Value, dims
 
 
 class NotFollowedError(PassError):
@@ -162,42 +162,6 @@ def lengths_of(layouts: Iterable[Layout]) -> frozenset[str]:
     return frozenset(name for layout in layouts for name in layout.lengths)
 
 
-def regrouped(old: Layouts, new: Shape, kept: Mapping[int, int]) -> tuple[Layouts, list[range]]:
-    """Follow the dynamic factors through a Reshape to the frozen shape `new`.
-
-    A factor keeps its stride, the number of elements between two of its places, and so it lies in
-    the axis whose strides span its own. A factor of 1 fits in several, and goes by preference to
-    where `kept` says that its axis went.
-
-    Returns:
-        The layouts of the result, and for each factor that the Reshape cuts into parts, the axes
-        that those parts lie in. The layouts leave such a factor out.
-    """
-    strides = [dims.product(new[axis + 1 :]) for axis in range(len(new))]
-    factors = [(axis, factor) for axis, layout in enumerate(old) for factor in layout.factors]
-    moving = [
-        _Moving(factor, dims.product(f.frozen for _, f in factors[i + 1 :]), kept.get(axis))
-        for i, (axis, factor) in enumerate(factors)
-        if factor.is_dynamic
-    ]
-    choices = [item.fitting_axes(new, strides) for item in moving]
-    placed: list[list[_Moving]] = [[] for _ in new]
-    cuts, earliest = [], 0
-    for index, item in enumerate(moving):
-        latest = min((max(axes) for axes in choices[index + 1 :] if axes), default=len(new))
-        if axes := [axis for axis in choices[index] if earliest <= axis <= latest]:
-            earliest = item.best_of(axes, new, strides)
-            placed[earliest].append(item)
-        else:
-            cuts.append(item.spanned_axes(new, strides))
-    layouts = tuple(map(_filled, placed, new, strides))
-    first = factors[0][1] if len(moving) == 1 else None
-    if cuts and new and first and first.is_batch and first.frozen == 1:
-        # Rows that lie one after another do so in any shape, even one whose sizes are not known.
-        return (Layout.of(first, *layouts[0].factors), *layouts[1:]), []
-    return layouts, cuts
-
-
 def with_batch_alone(layouts: Layouts) -> Layouts:
     """With a batch of 1 that shares an axis moved to the nearest unit axis, if there is one."""
     units = [axis for axis, layout in enumerate(layouts) if not layout.factors]
@@ -219,49 +183,6 @@ def around_batch(layouts: Layouts) -> tuple[Layout, Layout, Layout] | None:
     return None
 
 
-@dataclass(frozen=True)
-class _Moving:
-    """A dynamic factor on its way through a Reshape."""
-
-    factor: Factor
-    stride: Dim
-    preferred: int | None
-
-    @property
-    def extent(self) -> Dim:
-        return self.stride * self.factor.frozen
-
-    def fitting_axes(self, shape: Shape, strides: Sequence[Dim]) -> list[int]:
-        return [
-            axis
-            for axis, (size, stride) in enumerate(zip(shape, strides, strict=True))
-            if _divides(stride, self.stride) and _divides(self.extent, size * stride)
-        ]
-
-    def best_of(self, axes: Collection[int], shape: Shape, strides: Sequence[Dim]) -> int:
-        def preference(axis: int) -> tuple[bool, ...]:
-            is_alone = shape[axis] == self.factor.frozen
-            holds_features = axis == len(shape) - 1
-            is_outermost = shape[axis] * strides[axis] == self.extent
-            return is_alone and axis == self.preferred, is_alone, not holds_features, is_outermost
-
-        return max(axes, key=preference)
-
-    def spanned_axes(self, shape: Shape, strides: Sequence[Dim]) -> range:
-        outer = sum(dims.known_le(self.extent, stride) for stride in strides)
-        extents = (size * stride for size, stride in zip(shape, strides, strict=True))
-        return range(outer, len(shape) - sum(dims.known_le(e, self.stride) for e in extents))
-
-
-def _filled(items: Sequence[_Moving], size: Dim, stride: Dim) -> Layout:
-    """The axis that holds these factors, with fixed ones in the gaps between them."""
-    factors, extent = [], size * stride
-    for item in items:
-        factors += [_fixed(extent // item.extent), item.factor]
-        extent = item.stride
-    return Layout.of(*factors, _fixed(extent // stride)) if items else Layout.fixed(size)
-
-
 def _factor_places(factor: Factor, lengths: Mapping[str, int], total: int) -> Array | None:
     if not factor.parts:
         count = dims.evaluate(factor.dim, lengths) if factor.lengths else total
@@ -278,7 +199,3 @@ def _factor_places(factor: Factor, lengths: Mapping[str, int], total: int) -> Ar
 
 def _fixed(size: Dim) -> Factor:
     return Factor(size, size)
-
-
-def _divides(divisor: Dim, dim: Dim) -> bool:
-    return dims.exact_quotient(dim, divisor) is not None

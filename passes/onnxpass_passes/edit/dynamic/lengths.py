@@ -8,8 +8,8 @@ from dataclasses import replace
 from onnxpass import Context, Model, PassError
 from onnxpass_passes.edit.dynamic.guards import guard_length
 from onnxpass_passes.edit.dynamic.limits import ValidSizes
+from onnxpass_passes.edit.dynamic.outputs import Rewritten
 from onnxpass_passes.edit.dynamic.padding import Padding
-from onnxpass_passes.edit.dynamic.rewriting import Rewritten
 from onnxpass_passes.edit.dynamic.selection import NewDim
 
 

@@ -12,22 +12,23 @@ Nothing here changes the model.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
-from onnxpass import Builder, Dim, Model, Node, Shape, Value, dims, ops
+from onnxpass import Dim, Model, Node, Value, dims, ops
 from onnxpass.ops import Places, Trait
 from onnxpass_passes.edit.dynamic.frozen import FrozenFacts
+from onnxpass_passes.edit.dynamic.inference import inferred_shapes
 from onnxpass_passes.edit.dynamic.layouts import (
     Factor,
     Layout,
     Layouts,
     NotFollowedError,
     lengths_of,
-    regrouped,
     with_batch_alone,
 )
 from onnxpass_passes.edit.dynamic.limits import Guess, Limits
+from onnxpass_passes.edit.dynamic.regrouping import reshaped
 from onnxpass_passes.edit.dynamic.selection import NewDim
 
 Needs: TypeAlias = dict[int, dict[int, Layout]]
@@ -138,7 +139,7 @@ class Propagation:
         is_steered = not self.measured.isdisjoint(node.operands[1:])
         is_steered = is_steered and not ops.has(node, Trait.ELEMENTWISE)
         is_resized = any(axis.resized and layout and layout.lengths for axis, layout in shared)
-        shapes = _inferred_shapes(node, operands) if is_steered or is_resized else {}
+        shapes = inferred_shapes(node, operands) if is_steered or is_resized else {}
         results = [list(self.layouts(value)) for value in node.outputs]
         for axis, layout in shared:
             for slot, place in axis.results.items():
@@ -287,23 +288,8 @@ class Propagation:
         if old is None or rule is None or any(v in self.dynamic for v in node.operands[1:]):
             raise NotFollowedError(node)
         shape = tuple(layout.frozen for layout in self.layouts(node.output))
-        if 0 in shape:
-            raise NotFollowedError(node, "reshapes a tensor without elements")
-        kept = {
-            axis.operands[0]: axis.results[0] for axis in rule if axis.operands and axis.results
-        }
-        layouts, cuts = regrouped(old, shape, kept)
-        if self._moves_batch:
-            layouts = with_batch_alone(layouts)
-        asked = self._asked_sizes(node, len(shape))
-        if any(dim != -1 and not layouts[axis].lengths for axis, dim in asked.items()):
-            cuts.append(range(0))
-        if cuts:
-            layouts = self._cut(node, old, layouts, cuts, asked)
-        for axis, dim in asked.items():
-            if dim != -1:
-                self.limits.require_equal(node, dim, layouts[axis].frozen_batch.dim)
-        return layouts
+        layouts = reshaped(node, rule, old, shape, self._asked_sizes(node, len(shape)), self.limits)
+        return with_batch_alone(layouts) if self._moves_batch else layouts
 
     def _asked_sizes(self, node: Node, rank: int) -> dict[int, Dim]:
         """The entries of a Reshape's target that can follow a length: -1, and computed ones."""
@@ -317,35 +303,6 @@ class Propagation:
             for axis, (dim, old) in enumerate(zip(entries, frozen, strict=True))
             if dim == -1 or (target in self.measured and dim != old)
         }
-
-    def _cut(
-        self,
-        node: Node,
-        old: Layouts,
-        new: Layouts,
-        cuts: Sequence[range],
-        asked: Mapping[int, Dim],
-    ) -> Layouts:
-        """A length is cut into parts, so the Reshape's own target has to say which is dynamic."""
-        is_told = all(any(axis in asked for axis in cut) for cut in cuts if cut)
-        rows = [layout for layout in new if layout.has_batch]
-        lost_batch = any(layout.has_batch for layout in old) and not rows
-        if not is_told or lost_batch or not lengths_of(old):
-            raise NotFollowedError(node, "cuts the size into parts")
-        layouts = list(new)
-        chosen = [a for a, dim in asked.items() if dim != -1 or any(a in cut for cut in cuts)]
-        total = dims.product(layout.one_row.dim for layout in old)
-        for axis in sorted(chosen, key=lambda axis: asked[axis] == -1):
-            own = layouts[axis]
-            if own.outside_batch != 1 or (own.has_batch and asked[axis] != -1):
-                raise NotFollowedError(node, "cuts the size into parts")
-            others = dims.product(item.one_row.dim for a, item in enumerate(layouts) if a != axis)
-            dim = total // others if asked[axis] == -1 else asked[axis]
-            part = self._derived(node, own.one_row.frozen, dim, lengths_of(old))
-            layouts[axis] = Layout.of(*own.batch.factors, *part.factors)
-        self.limits.require_equal(node, total, dims.product(item.one_row.dim for item in layouts))
-        self.mixers[node] = None
-        return tuple(layouts)
 
     def _record(self, node: Node, results: Sequence[Layouts]) -> None:
         for value, layouts in zip(node.outputs, results, strict=False):
@@ -381,39 +338,3 @@ def _concatenated(
 def _is_random(node: Node) -> bool:
     inner = (inner for body in node.bodies for inner in body.walk())
     return any(ops.has(item, Trait.RANDOM) for item in (node, *inner))
-
-
-def _inferred_shapes(node: Node, operands: Sequence[Sequence[Layout]]) -> dict[int, Shape]:
-    """By slot, the shapes that inference gives a copy of `node` on operands of these layouts."""
-    b, checkpoint = Builder(node.graph), node.graph.module.checkpoint()
-    excesses: dict[Dim, str] = {}
-
-    def stand_in(value: Value | None, layouts: Sequence[Layout]) -> Value | None:
-        if value is None or not any(layout.is_dynamic for layout in layouts):
-            return value
-        # Inference is surest of sizes that are large enough for the node's windows. So each is
-        # given as the frozen size, padded onto a symbol for the excess.
-        shape: list[Dim | str] = []
-        pads = [0] * (2 * len(layouts))
-        for axis, layout in enumerate(layouts):
-            dim = layout.frozen_batch.dim
-            if not isinstance(dim, int) and isinstance(layout.frozen, int):
-                pads[axis] = layout.frozen
-            name = f"excess {len(excesses)}"
-            shape.append(
-                dim if isinstance(dim, int) else excesses.setdefault(dim - pads[axis], name)
-            )
-        return b.Pad(b.input("stand_in", value.dtype, shape), pads)
-
-    try:
-        copy = b.like(node, *map(stand_in, node.inputs, operands))
-        sizes = {name: dim for dim, name in excesses.items()}
-        shapes = {}
-        for slot, (old, new) in enumerate(zip(node.outputs, copy.results, strict=True)):
-            if old is not None:
-                if new.shape is None:
-                    raise NotFollowedError(node)
-                shapes[slot] = tuple(dims.evaluate(dim, sizes) for dim in new.shape)
-        return shapes
-    finally:
-        checkpoint.rollback()

@@ -27,13 +27,9 @@ from onnxpass_passes.edit.dynamic.contract import BATCH_SIZES, ByFrozenModel, Ro
 from onnxpass_passes.edit.dynamic.layouts import NotFollowedError
 from onnxpass_passes.edit.dynamic.lengths import limit_length, note_guesses, trial_sizes
 from onnxpass_passes.edit.dynamic.limits import ValidSizes
+from onnxpass_passes.edit.dynamic.outputs import Rewritten, declare_outputs
 from onnxpass_passes.edit.dynamic.padding import Padding
-from onnxpass_passes.edit.dynamic.rewriting import (
-    Rewritten,
-    declare_outputs,
-    find_batch,
-    make_dynamic,
-)
+from onnxpass_passes.edit.dynamic.rewriting import find_batch, make_dynamic
 from onnxpass_passes.edit.dynamic.selection import NewDim, declare_dim, declared_dims, with_dim
 from onnxpass_passes.edit.faults import readers_checked
 
@@ -99,7 +95,7 @@ class SetDims(Edit):
 
 
 def _restate_outputs(model: Model, wanted: Mapping[str, int | str]) -> None:
-    """Where inference proves nothing of an output, its dim would else keep the old name."""
+    """State the sizes that inference proves, and for the other dims the `wanted` names."""
     outputs = list(model.graph.outputs)
     for slot, output in enumerate(outputs):
         stated, declared = declared_dims(output.declared), output.declared
@@ -174,6 +170,8 @@ def _change_inputs(model: Model, context: Context, changes: _Changes) -> Contrac
             declare_dim(find_input(model, name), axis, size)
     if targets:
         context.run(FoldConstants())
+    if isinstance(contract, ByFrozenModel):
+        _restate_outputs(model, {})
     model.refresh_annotations()
     with context.tentatively():
         model.graph.set_outputs([replace(o, declared=None) for o in model.graph.outputs])

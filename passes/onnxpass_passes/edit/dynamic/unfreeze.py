@@ -22,9 +22,10 @@ from onnxpass_passes.common.opsets import require_opset
 from onnxpass_passes.edit.dynamic.contract import ByFrozenModel, Rows
 from onnxpass_passes.edit.dynamic.layouts import NotFollowedError
 from onnxpass_passes.edit.dynamic.lengths import limit_length, trial_sizes
+from onnxpass_passes.edit.dynamic.outputs import declare_outputs
 from onnxpass_passes.edit.dynamic.pad import PadDynamic
 from onnxpass_passes.edit.dynamic.padding import Padding
-from onnxpass_passes.edit.dynamic.rewriting import declare_outputs, find_batch, make_dynamic
+from onnxpass_passes.edit.dynamic.rewriting import find_batch, make_dynamic
 from onnxpass_passes.edit.dynamic.selection import NewDim, select_axes
 
 
