@@ -67,14 +67,17 @@ class Retyper:
 
     def rebuild(self, b: Builder, node: Node, dtypes: Mapping[str, DType]) -> list[Value | None]:
         """Build `node` with these types for its type variables. The results are cast back."""
-        pairs = zip(node.outputs, b.like(node, *self._inputs(node, dtypes)).outputs, strict=True)
+        rebuilt = b.like(node, *self._inputs(node, dtypes))
+        rebuilt.name = node.name
+        pairs = zip(node.outputs, rebuilt.outputs, strict=True)
         return [old and new and self.cast_back(b, new, old.dtype) for old, new in pairs]
 
     def cast_back(self, b: Builder, value: Value, dtype: DType) -> Value:
         """A Cast of `value` to its former type, which readers that are rebuilt too will skip."""
         if value.dtype in (dtype, DType.UNDEFINED):
             return value
-        cast = b.Cast(value, to=dtype)
+        label = value.producer.name if value.producer else ""
+        cast = b.Cast(value, to=dtype, name=label and f"{label}/Cast")
         self._originals[cast] = value
         return cast
 

@@ -108,6 +108,14 @@ def positions_without_range(b: Builder, size: Value) -> Value:
     return b.Squeeze(b.NonZero(b.ConstantOfShape(size, value=np.ones(1, "f"))), axes=[0])
 
 
+def flat_places(b: Builder, coordinates: list[Value], sizes: list[Size]) -> Value:
+    """The place in row-major order of some coordinates, which broadcast, along these axes."""
+    place = coordinates[0]
+    for coordinate, size in zip(coordinates[1:], sizes[1:], strict=False):
+        place = b.Add(b.Mul(place, scalar(b, size)), coordinate)
+    return place
+
+
 def from_the_front(b: Builder, indices: Value, size: Size) -> Value:
     """Indices into an axis of this size, with the negative ones counted from its start."""
     if Ranges().of(indices).low >= 0:

@@ -70,7 +70,8 @@ class Legalizer:
 
         self._edges |= {new: under_way for new in built() if new.op_type == AT_EDGES.get(rule)}
         for new in built():
-            if new.alive and self._is_refused(new):
+            is_final = rule in RETYPING and not new.is_op("Cast")
+            if new.alive and not is_final and self._is_refused(new):
                 self._legalize(new, under_way)
                 # An edge may yet go away with a later node, but nothing else will.
                 if new.alive and not _is_edge(new) and rule not in SHRINKING:

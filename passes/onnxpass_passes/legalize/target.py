@@ -12,6 +12,7 @@ import onnx
 from onnxpass import Context, Model, Node, Pass, PassError, Target, Value
 from onnxpass_passes.cleanup import InlineFunctions
 from onnxpass_passes.common.lookup import dependents, outermost
+from onnxpass_passes.legalize.building import fixed
 from onnxpass_passes.legalize.decompositions import LIBRARY
 from onnxpass_passes.legalize.legalizer import Legalizer
 from onnxpass_passes.legalize.opsets.convert import ConvertOpset, is_runnable
@@ -43,6 +44,10 @@ class Legalize(Pass):
             reach_opset(model, context, target)
         except PassError as error:
             problems.append(str(error))
+        if target.fixed_shapes:
+            dynamic = (value for value in model.graph.inputs if fixed(value.shape) is None)
+            if names := ", ".join(repr(value.name) for value in dynamic):
+                problems.append(f"{target.name} needs fixed shapes. Fix {names} with set_shape.")
         if left := legalize(model, context, target):
             problems.append(describe_left(model, target, left))
         if problems and not self.partial:
@@ -130,14 +135,16 @@ def _advice(model: Model, refused: set[Node]) -> list[str]:
             for value in node.results
             if value in names or any(outermost(user) in after for user in value.users)
         ]
-        return [f"To keep the {len(head)} nodes before them: cut(outputs={json.dumps(ends)})"]
+        cut = f"cut(outputs={json.dumps(ends)})"
+        return [f"To keep the part before them, {len(head)} of {len(nodes)} nodes: {cut}"]
     read = dict.fromkeys(value for node in tail for value in node.dependencies)
     starts = [value.name for value in read if value.producer in before and value in computed]
     if not starts:
         return []
     kept = [o.name for o in model.graph.outputs if o.value.producer not in before]
     outputs = f", outputs={json.dumps(kept)}" if len(kept) < len(model.graph.outputs) else ""
-    return [f"To keep the {len(tail)} nodes after them: cut(inputs={json.dumps(starts)}{outputs})"]
+    cut = f"cut(inputs={json.dumps(starts)}{outputs})"
+    return [f"To keep the part after them, {len(tail)} of {len(nodes)} nodes: {cut}"]
 
 
 def _computed_from_inputs(model: Model) -> set[Value]:

@@ -18,6 +18,7 @@ from onnxpass_passes.legalize.decompositions import (
     rank,
     resize,
     runtime_ops,
+    sampling,
     types,
 )
 
@@ -25,7 +26,7 @@ SHRINKING = constants.RULES
 """These only take work away, so they are kept even if what remains is objected to."""
 
 RETYPING = types.RETYPING
-"""These fit almost any node, so a search that combined them would not end soon."""
+"""These fit almost any node, so they count only if the node is accepted in its new type."""
 
 AT_EDGES = {types.compute_in_int32: "Cast"} | dict.fromkeys(rank.LOWERING, "Reshape")
 """These may leave nodes of one op that are objected to, for a neighbour to remove."""
@@ -34,6 +35,9 @@ LIBRARY = (
     *constants.RULES,
     types.merge_casts,
     rank.merge_reshapes,
+    types.compute_in_int32,
+    types.widen_to_int32,
+    types.widen_to_float32,
     *layout.RULES,
     *padding.RULES,
     *definitions.RULES,
@@ -43,11 +47,13 @@ LIBRARY = (
     *indexing.RULES,
     *einsum.RULES,
     *resize.RULES,
+    *sampling.RULES,
     *quantization.RULES,
     *runtime_ops.RULES,
     types.reduce_bools_as_numbers,
     types.cast_like_by_cast,
-    *types.RETYPING,
+    types.widen_to_int64,
+    types.widen_to_float64,
     *rank.LOWERING,
     constants.fold_at_any_size,
     *arithmetic.APPROXIMATIONS,

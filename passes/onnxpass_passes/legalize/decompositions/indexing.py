@@ -12,21 +12,12 @@ from onnxpass_passes.legalize.building import (
     along,
     cast,
     positions,
-    scalar,
     size_of,
     sizes_of,
 )
 from onnxpass_passes.legalize.decompositions.declaring import decomposition
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
-
-
-def _flat_places(b: Builder, coordinates: list[Value], sizes: list[Size]) -> Value:
-    """The place in row-major order of some coordinates, which broadcast, along these axes."""
-    place = coordinates[0]
-    for coordinate, size in zip(coordinates[1:], sizes[1:], strict=False):
-        place = b.Add(b.Mul(place, scalar(b, size)), coordinate)
-    return place
 
 
 def _places_of_tuples(b: Builder, data: Value, indices: Value, batch: int) -> tuple[Value, Value]:
@@ -40,7 +31,7 @@ def _places_of_tuples(b: Builder, data: Value, indices: Value, batch: int) -> tu
         coordinates.append(building.from_the_front(b, picked, sizes[batch + column]))
     merged = [building.product(b, sizes[: batch + count]), *sizes[batch + count :]]
     table = data if batch + count == 1 else building.reshape(b, data, building.vector(b, merged))
-    return table, _flat_places(b, coordinates, sizes)
+    return table, building.flat_places(b, coordinates, sizes)
 
 
 def _tuple_length(data: Value, indices: Value) -> int:
@@ -86,7 +77,7 @@ def gather_elements_by_gather(b: Builder, root: Node) -> Value | None:
         else along(b, positions(b, size_of(b, indices, other)), other, rank)
         for other in range(rank)
     ]
-    return b.Gather(b.Reshape(data, [-1]), _flat_places(b, coordinates, sizes))
+    return b.Gather(b.Reshape(data, [-1]), building.flat_places(b, coordinates, sizes))
 
 
 @decomposition("Slice", since_opset=10)

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from onnxpass import Builder, Node, Replacement, Value, op, rule
 from onnxpass_passes.legalize import building
 from onnxpass_passes.legalize.building import transposed
 from onnxpass_passes.legalize.decompositions.declaring import decomposition
+from onnxpass_passes.legalize.decompositions.separable import (
+    MAX_PROBED,
+    neighbours,
+    probed,
+    weighted_sum,
+)
+
+_MAX_WINDOW = 64
 
 
 @decomposition("Gemm")
@@ -60,6 +70,29 @@ def pool_without_ceil_mode(b: Builder, root: Node) -> Node | None:
     return b.like(root, x, ceil_mode=None, pads=pads, **changes)
 
 
+@decomposition("AveragePool", "LpPool", "MaxPool")
+def pool_by_gather(b: Builder, root: Node) -> list[Value] | None:
+    """A pool with any options, over axes of fixed size -> Gathers of its windows, axis by axis."""
+    [y], power = root.operands, root.get("p", 1)
+    sizes = building.fixed(y.shape and y.shape[2:])
+    if not sizes or max(sizes) > MAX_PROBED or max(root.get("kernel_shape")) > _MAX_WINDOW:
+        return None
+    y = b.Pow(b.Abs(y), power) if root.is_op("LpPool") else y
+    for axis, size in enumerate(sizes):
+        settings = {
+            name: value[axis :: len(sizes)] if isinstance(value, tuple) else value
+            for name, value in root.attributes.items()
+        }
+        table = probed(root, np.eye(size)[:, None], **settings)
+        if table is None or not table.any(axis=0).all() or table.min(initial=0) < 0:
+            return None  # A window lies wholly in the padding.
+        if root.is_op("MaxPool"):
+            y = b.Max(*(part for part, _ in neighbours(b, y, table[:, 0], axis + 2)))
+        else:
+            y = weighted_sum(b, y, table[:, 0], axis + 2)
+    return [b.Pow(y, 1 / power) if root.is_op("LpPool") else y]
+
+
 @rule(op.any, since_opset=14)
 def recur_with_time_first(b: Builder, root: Node) -> Replacement:
     """An RNN, GRU or LSTM with layout=1 -> one with time as the first axis, between Transposes."""
@@ -75,4 +108,10 @@ def recur_with_time_first(b: Builder, root: Node) -> Replacement:
     return [b.Transpose(steps, perm=[2, 0, 1, 3]), *(transposed(b, s, [1, 0, 2]) for s in states)]
 
 
-RULES = (gemm_by_matmul, global_pool_by_reduction, pool_without_ceil_mode, recur_with_time_first)
+RULES = (
+    gemm_by_matmul,
+    global_pool_by_reduction,
+    pool_without_ceil_mode,
+    pool_by_gather,
+    recur_with_time_first,
+)

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
 
-from onnxpass import Array, Builder, Model, Node, RunError, Runner, Value, dims
+from onnxpass import Array, Builder, Node, Value, dims
 from onnxpass_passes.common.values import axes_of
-from onnxpass_passes.legalize.building import along
 from onnxpass_passes.legalize.decompositions.declaring import decomposition
-
-_MAX_INTERPOLATED = 4096
-"""The weights of an axis are found by resizing an identity matrix of its size."""
+from onnxpass_passes.legalize.decompositions.separable import MAX_PROBED, probed, weighted_sum
 
 
 def _given(node: Node, name: str) -> Any:
@@ -72,10 +68,7 @@ def resize_by_scales(b: Builder, root: Node) -> Node | None:
 
 @decomposition("Resize", since_opset=11)
 def resize_by_gather(b: Builder, root: Node) -> Value | None:
-    """Resize of axes of fixed size -> Gathers of the neighbours, weighted and summed.
-
-    Which neighbours, and by what weights, is found by letting onnxruntime resize a probe.
-    """
+    """Resize of axes of fixed size -> Gathers of the neighbours, weighted and summed."""
     y, shape = root.operands[0], root.operands[0].shape
     name = "sizes" if _given(root, "sizes") else "scales"
     setting = _given(root, name)
@@ -91,44 +84,24 @@ def resize_by_gather(b: Builder, root: Node) -> Value | None:
             continue
         if not isinstance(size, int) or not isinstance(entry, int | float):
             return None
-        if size > _MAX_INTERPOLATED and not is_nearest:
+        if size > MAX_PROBED and not is_nearest:
             return None
         probe = np.arange(size)[None] if is_nearest else np.eye(size)
-        if (resized := _resized(root, probe.astype(np.float32), name, entry)) is None:
+        if (resized := _resized(root, probe, name, entry)) is None:
             return None
         if is_nearest:
             y = b.Gather(y, resized[0].astype(np.int64), axis=axis)
         else:
-            y = _interpolated(b, y, resized, axis, len(shape))
+            y = weighted_sum(b, y, resized, axis)
     return y
 
 
 def _resized(node: Node, probe: Array, name: str, entry: float) -> Array | None:
     """The rows of `probe` as `node` would resize them, by an entry of its scales or sizes."""
-    model = Model(min(node.graph.opsets[""], 19))
-    b = Builder(model)
     settings = {key: value for key, value in node.attributes.items() if key != "axes"}
-    empty = np.zeros(0, np.float32) if b.opset < 13 else None
+    empty = np.zeros(0, np.float32) if node.graph.opsets[""] < 13 else None
     inputs = (empty, [len(probe), entry]) if name == "sizes" else (np.array([1, entry], "f"),)
-    b.output(b.Resize(b.input("x", "float32", probe.shape), empty, *inputs, **settings), "y")
-    try:
-        return np.asarray(Runner(model, in_process=True).run({"x": probe})["y"])
-    except RunError:
-        return None
-
-
-def _interpolated(b: Builder, x: Value, weights: Array, axis: int, rank: int) -> Value:
-    """`x` times a sparse matrix of [old places, new places] along `axis`."""
-    count = max(np.count_nonzero(weights, axis=0).max(initial=0), 1)
-    neighbours = np.argsort(-np.abs(weights), axis=0, kind="stable")[:count]
-    shares = np.take_along_axis(weights, neighbours, axis=0)
-    # A new place with fewer neighbours reads its nearest again, with a weight of 0.
-    neighbours = np.where(shares == 0, neighbours[0], neighbours)
-    terms = [
-        b.Mul(b.Gather(x, places, axis=axis), along(b, b.constant(share, x.dtype), axis, rank))
-        for places, share in zip(neighbours, shares, strict=True)
-    ]
-    return functools.reduce(b.Add, terms)
+    return probed(node, probe, empty, *inputs, **settings)
 
 
 RULES = (resize_every_axis, resize_by_scales, resize_by_gather)

@@ -139,6 +139,10 @@ def _scatter_up(b: Builder, old: OldNode) -> Node:
     return old.restated(b, op_type="ScatterElements")
 
 
+def _dynamic_slice_up(b: Builder, old: OldNode) -> Node:
+    return old.restated(b, op_type="Slice")
+
+
 def _constant_down(b: Builder, old: OldNode) -> Node:
     tensor = old.node.output.constant
     if tensor is None or "value" in old.node.attributes:
@@ -262,6 +266,7 @@ _UPWARD: _Changes = {
         (7, ("Dropout",), _dropout),
         (9, ("Scan",), _refuse),
         (10, ("Dropout",), _dropout),
+        (10, ("DynamicSlice",), _dynamic_slice_up),
         (10, ("Upsample",), resize.from_opset_10),
         (11, ("Resize",), resize.from_opset_10),
         (11, ("Scatter",), _scatter_up),

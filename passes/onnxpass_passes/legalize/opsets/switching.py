@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Any
 
 import onnx
 
@@ -12,6 +13,7 @@ from onnxpass import (
     Node,
     RunError,
     Runner,
+    Runtime,
     Tensor,
     UsageError,
     Value,
@@ -89,7 +91,9 @@ class Probe:
             switch_opset(model, self._domain, self._version)
         except NoEqualError as error:
             return str(error)
-        invalid, unloadable = _fault(model), load_fault(model)
+        invalid = _fault(model)
+        is_plain = not start.touched_nodes and all(map(_has_own_kernel, model.walk()))
+        unloadable = None if invalid or is_plain else load_fault(model)
         # What was wrong with the node before is not held against the conversion.
         start.rollback()
         if invalid and (node.signature is None or not _fault(model)):
@@ -125,7 +129,7 @@ def likeness(node: Node) -> Hashable:
 def load_fault(model: Model) -> str | None:
     """Why onnxruntime cannot load `model`, if it cannot."""
     try:
-        Runner(model, in_process=True).load()
+        Runner(model, Runtime(threads=1), in_process=True).load()
     except RunError as error:
         return str(error)
     return None
@@ -134,6 +138,13 @@ def load_fault(model: Model) -> str | None:
 def _setting(value: Value) -> object:
     tensor = value.constant
     return tensor.digest if tensor and tensor.size <= _SETTING_ELEMENTS else None
+
+
+def _has_own_kernel(node: Node) -> bool:
+    """Whether onnxruntime is known to run `node`, and not by way of the op's definition."""
+    schema: Any = node.signature and node.signature.schema
+    is_defined = not schema or schema.has_function or schema.has_context_dependent_function
+    return not is_defined and ops.has_kernel(node)
 
 
 def _fault(model: Model) -> str | None:
