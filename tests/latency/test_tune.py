@@ -9,7 +9,18 @@ import pytest
 
 import onnxpass
 from networks import encoder, tokens
-from onnxpass import Builder, Pass, Registry, Runner, Runtime, remove_if_unused
+from onnxpass import (
+    Builder,
+    Pass,
+    Registry,
+    RulePass,
+    Runner,
+    Runtime,
+    op,
+    remove_if_unused,
+    rule,
+    variables,
+)
 from onnxpass_passes.common import racing, tuning
 from onnxpass_passes.common.racing import Gain, Racer
 from rule_cases import build
@@ -97,6 +108,30 @@ def test_a_plugins_candidate_is_judged_by_the_users_tolerance(with_plugin):
     assert "Mul" in with_plugin(rtol=0.05)[0].op_counts()
     with pytest.warns(onnxpass.OnnxpassWarning, match="rough_tanh was dropped"):
         assert "Mul" not in with_plugin()[0].op_counts()
+
+
+@rule(op.Tanh(*variables("x")), approximates=True)
+def clip_for_tanh(b, x):
+    return b.Clip(x, -1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class ClipForTanh(RulePass):
+    """A plugin's candidate that says that it approximates."""
+
+    tuned_for = ("onnxruntime",)
+    rules = (clip_for_tanh,)
+
+
+@pytest.mark.filterwarnings("ignore:clip_for_tanh was dropped")
+@pytest.mark.parametrize(("max_error", "is_kept"), [(None, False), (0.01, False), (0.9, True)])
+def test_a_candidate_that_approximates_is_held_to_the_budget(monkeypatch, max_error, is_kept):
+    passes = Registry()
+    passes.add(ClipForTanh)
+    monkeypatch.setattr(tuning, "registry", lambda: passes)
+    model = build("float[N,64] x", "y = Tanh(x)")
+    tuned(monkeypatch, only("Clip", (2.0, 2.0)), "tune", model, max_error=max_error)
+    assert ("Clip" in model.op_counts()) == is_kept
 
 
 def test_what_the_profile_shows_cannot_pay_is_not_timed(with_plugin):

@@ -20,6 +20,7 @@ from onnxpass import (
     Node,
     Pass,
     PassError,
+    RulePass,
     RunError,
     Runner,
     Runtime,
@@ -59,10 +60,15 @@ class Choice:
             context.note("no pass was chosen, so the model is as it was")
 
 
-def plugin_candidates(backend: str) -> list[Pass]:
-    """The registered passes that ask, with `tuned_for`, to be tried in this backend."""
+def plugin_candidates(backend: str, *, approximating: bool = False) -> list[Pass]:
+    """The exact passes, or else the approximating ones, that name this backend in `tuned_for`."""
     passes = registry()
-    return [passes.create(name) for name in passes if backend in passes[name].tuned_for]
+    offered = (passes.create(name) for name in passes if backend in passes[name].tuned_for)
+    return [item for item in offered if _approximates(item) == approximating]
+
+
+def _approximates(item: Pass) -> bool:
+    return isinstance(item, RulePass) and any(rule.approximates for rule in item.rules)
 
 
 class Tuner:
@@ -92,7 +98,10 @@ class Tuner:
         given = context.feeds if feeds is None else feeds
         self.feeds = timing_feeds(original, given, count=2, most=_MOST_FEEDS)
         original.close()
-        self._verifier = Verifier.of(original, self.feeds, criterion or context.tolerance)
+        criterion = criterion or context.tolerance
+        # Rounding shows on any feeds, but an error budget is a statistic of all the samples.
+        judged = given if given and not isinstance(criterion, Tolerance) else self.feeds
+        self._verifier = Verifier.of(original, judged, criterion)
         self._racer = Racer(self.feeds)
 
     def race(self, old: Runner, new: Runner) -> Gain:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from onnxpass import Context, Feeds, Model, Pass, RunError, Runtime, UsageError
+from onnxpass import Context, ErrorBudget, Feeds, Model, Pass, RunError, Runtime, UsageError
 from onnxpass_passes.cleanup import Simplify
 from onnxpass_passes.common.tuning import Choice, Tuner, plugin_candidates
 from onnxpass_passes.speed.candidates import CANDIDATES, DEFAULTS
@@ -41,6 +41,7 @@ class Tune(Pass):
             context.note(f"chosen pipeline: {', '.join(map(str, passes))}")
         else:
             choice.apply(context)
+            self._try_approximations(model, context)
 
     def choose(
         self, model: Model, context: Context, feeds: Sequence[Feeds] | None = None
@@ -61,6 +62,14 @@ class Tune(Pass):
         return tuner.search(
             candidates, defaults=DEFAULTS, cleanup=[Simplify()], seconds=self.budget
         )
+
+    def _try_approximations(self, model: Model, context: Context) -> None:
+        """These come last, so that they are judged against the best exact model."""
+        runtime = self._runtime(context)
+        candidates = plugin_candidates(runtime.backend, approximating=True)
+        if candidates and context.max_error is not None:
+            tuner = Tuner(model, context, runtime, criterion=ErrorBudget(context.max_error))
+            tuner.search(candidates, seconds=self.budget).apply(context)
 
     def _runtime(self, context: Context) -> Runtime:
         """The threads given for the whole run count, unless this pass was given its own."""
