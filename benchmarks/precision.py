@@ -89,6 +89,8 @@ class Subject:
                 "--feeds",
                 calibration,
                 *flags,
+                "--report",
+                target.with_name("report.html"),
             ]
         else:
             command = [HERE / "quantizers.py", tool, self.source, target, calibration]
@@ -99,7 +101,7 @@ class Subject:
             print(getattr(error, "stderr", None) or error, file=sys.stderr)
             return {}
         self._expected = self._expected or self._outputs(self.original)
-        size = sum(path.stat().st_size for path in target.parent.iterdir())
+        size = sum(path.stat().st_size for path in target.parent.glob("model.onnx*"))
         return {
             "error": max(map(pooled_error, self._expected, actual)),
             "size": size / self.source.stat().st_size,
