@@ -34,7 +34,7 @@ HEADLINE = 0.05
 OURS = {
     **{str(e): ["quantize", "--max-error", e] for e in (0.02, HEADLINE, 0.1)},
     "size": ["quantize", "--max-error", HEADLINE, "--goal", "size"],
-    "float16": ["convert-floats", "--to", "float16"],
+    "float16": ["convert-floats", "--to", "float16", "--max-error", 0.01],
 }
 BUDGETS = [name for name in OURS if name[0].isdigit()]
 _TIMED_SAMPLES = 4

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import onnxruntime as ort
-from protos import parse
 
 import onnxpass
+from protos import parse
 
 
 def model_of(text, opset=18, **shapes):
