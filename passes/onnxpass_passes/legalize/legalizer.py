@@ -12,23 +12,33 @@ is let stand, since it goes away once the neighbour has been changed too.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 from onnxpass import Context, Model, Node, Rule, ops, remove_if_unused
 from onnxpass.ops import Trait
-from onnxpass_passes.legalize.decompositions import AT_EDGES, RETYPING, SHRINKING
+from onnxpass_passes.legalize.decompositions import AT_EDGES, LOWERING, RETYPING, SHRINKING
 
 Objection: TypeAlias = Callable[[Node], str | None]
 _Attempts: TypeAlias = frozenset[Hashable]
 
 
 class Legalizer:
-    """Tries `rules`, in order, on the nodes that `objection` gives a reason for."""
+    """Tries `rules`, in order, on the nodes that `objection` gives a reason for.
+
+    Those that lower the rank are tried only where a tensor has more than `max_rank` axes.
+    """
 
     def __init__(
-        self, model: Model, context: Context, objection: Objection, rules: Sequence[Rule]
+        self,
+        model: Model,
+        context: Context,
+        objection: Objection,
+        rules: Sequence[Rule],
+        max_rank: int | None = None,
     ) -> None:
+        self._max_rank = math.inf if max_rank is None else max_rank
         self._model, self._context, self._objection, self._rules = model, context, objection, rules
         self._edges: dict[Node, _Attempts] = {}
         """The Casts and Reshapes that are let stand, with the attempts that led to each."""
@@ -54,7 +64,9 @@ class Legalizer:
         if not any(value.user_count for value in node.results):
             remove_if_unused(node.results)
             return
-        for rule in self._rules:
+        ranks = (len(value.shape) for value in (*node.operands, *node.results) if value.shape)
+        is_high = max(ranks, default=0) > self._max_rank
+        for rule in (rule for rule in self._rules if is_high or rule not in LOWERING):
             attempt = _attempt(rule, node)
             fits = rule.root_ops is None or node.op_type in rule.root_ops
             if fits and attempt not in under_way and self._try(rule, node, under_way | {attempt}):

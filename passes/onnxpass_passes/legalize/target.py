@@ -81,7 +81,7 @@ def legalize(model: Model, context: Context, target: Target) -> dict[Node, str]:
     def attempt() -> dict[Node, str]:
         rules = (*target.decompositions, *LIBRARY)
         allowed = [r for r in rules if context.max_error is not None or not r.approximates]
-        return Legalizer(model, context, target.objections, allowed).run()
+        return Legalizer(model, context, target.objections, allowed, target.max_rank).run()
 
     # In a function no type is known, neither to the target nor to a decomposition.
     if model.functions and _objects_when_inlined(model, context, target):

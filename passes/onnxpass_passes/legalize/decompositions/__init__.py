@@ -28,7 +28,10 @@ SHRINKING = constants.RULES
 RETYPING = types.RETYPING
 """These fit almost any node, so they count only if the node is accepted in its new type."""
 
-AT_EDGES = {types.compute_in_int32: "Cast"} | dict.fromkeys(rank.LOWERING, "Reshape")
+LOWERING = rank.LOWERING
+"""These lower the rank."""
+
+AT_EDGES = {types.compute_in_int32: "Cast"} | dict.fromkeys(LOWERING, "Reshape")
 """These may leave nodes of one op that are objected to, for a neighbour to remove."""
 
 LIBRARY = (

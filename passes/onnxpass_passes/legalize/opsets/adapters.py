@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxpass import Builder, DType, Node, Value, ops
+from onnxpass import Builder, DType, Node, Value, ops, types_conflict
 from onnxpass.ops import Trait
 from onnxpass_passes.legalize import building
 from onnxpass_passes.legalize.opsets import classical, resize
@@ -125,6 +125,13 @@ def _slice_down(b: Builder, old: OldNode) -> Node:
     if b.opset == 10 and axes and axes.array is not None and (axes.array < 0).any():
         inputs[3] = b.constant(axes.array % _rank(old.x))
     return old.restated(b, *inputs)
+
+
+def _if_down(b: Builder, old: OldNode) -> Node:
+    for first, second in zip(*(body.outputs for body in old.node.bodies), strict=True):
+        if types_conflict(first.value.type, second.value.type):
+            raise NoEqualError("both branches must give the same shapes there")
+    return old.restated(b)
 
 
 def _gemm_down(b: Builder, old: OldNode) -> Node:
@@ -302,6 +309,7 @@ _DOWNWARD: _Changes = {
         (12, ("Dropout",), _dropout),
         (11, ("Gather", "ScatterElements"), _indices_down),
         (11, ("Gemm",), _gemm_down),
+        (11, ("If",), _if_down),
         (11, ("OneHot",), _one_hot_down),
         (11, ("Resize",), resize.downward),
         (11, ("Slice",), _slice_down),
