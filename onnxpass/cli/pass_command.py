@@ -39,6 +39,7 @@ def run_pass_command(name: str, words: Sequence[str]) -> int:
     parser.add_argument("model", metavar="IN", help="the model to read")
     group = parser.add_argument_group("options of the pass")
     add_transform_flags(parser)
+    parser.set_defaults(**{shared: parser.get_default(shared) for shared in _SHARED_FLAGS})
     for option in options_of(cls):
         _add_flag(group, option)
     args = parser.parse(words)

@@ -42,6 +42,8 @@ class Reader:
         """The items of type `hint` in a repeated flag: `a`, `a,b` or `["a", "b"]`."""
         found = []
         for word in words:
+            if hint is int and re.fullmatch(r"[1-9]\d*([xX]\d+)+", word):  # As in 640x480.
+                word = re.sub("[xX]", ",", word)
             is_list = _has_list(word) and not item_type(hint)
             if is_list and hint in (str, Any) and not isinstance(_literal(word), list):
                 parts = (part.strip() for part in _split(_unbracketed(word.strip()), ","))

@@ -197,6 +197,13 @@ def test_the_example_plugin_installs_and_works(tmp_path):
     out = python("-m", "onnxpass", "fuse-subtraction", "m.onnx", "-o", "o.onnx", PYTHONPATH=path)
     assert "subtract_instead 1" in out
     assert "warning: the plugin faulty (not_installed) is left out" in out
-    assert "3 passed" in python(
+    assert "5 passed" in python(
         "-m", "pytest", "-p", "no:cacheprovider", EXAMPLE / "tests", PYTHONPATH=path
     )
+
+
+def test_passes_are_listed_by_job(capsys):
+    jobs = {p["name"]: p["job"] for p in json.loads(cli(capsys, "passes --json")[1])["passes"]}
+    assert jobs["set_shape"] == jobs["unfreeze"] != jobs["rename"]
+    assert "Plugins" not in jobs.values()
+    assert cli(capsys, "passes")[1].startswith(f"{jobs['optimize']}\n  optimize ")

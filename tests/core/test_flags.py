@@ -1,5 +1,6 @@
 """Flags as people type them give the meant result, or a message that names the cause."""
 
+import json
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -120,6 +121,7 @@ def test_values_take_the_type_of_their_option():
         ["0=batch", "x=0:batch,1:seq", "x=2:width"], int | str, str | Mapping[int, str]
     )
     assert axes == {0: "batch", "x": {0: "batch", 1: "seq", 2: "width"}}
+    assert Reader().items(["640x480", "3"], int) == [640, 480, 3]
     anything = Reader().mapping(["a=false,b=1,2,c=ij,jk->ik"], str, Any)
     assert anything == {"a": False, "b": (1, 2), "c": "ij,jk->ik"}
 
@@ -193,3 +195,26 @@ def test_sizes_are_read_as_shapes_are(capsys, flags):
 def test_pipeline_text_takes_the_constants_of_json():
     [append] = onnxpass.parse_pipeline('append(outputs={"p": "Softmax(y)"}, keep=true)')
     assert append.keep is True
+
+
+PLUGIN = """
+from dataclasses import dataclass
+from onnxpass import Pass
+
+@dataclass(frozen=True)
+class ShowSettings(Pass):
+    threads: int = 3
+    max_error: float | None = None
+
+    def run(self, model, context):
+        context.note(f"{self.threads} {context.runtime.threads} {self.max_error} {context.max_error}")
+"""
+
+
+def test_one_flag_serves_the_run_and_an_option_of_its_name(capsys, tmp_path):
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    onnxpass.registry.cache_clear()
+    line = "show-settings m.onnx -o o.onnx --no-verify --json --plugin plugin.py"
+    for flags, note in ("", "3 0 None None"), ("--threads 2 --max-error 0.5", "2 2 0.5 0.5"):
+        assert json.loads(cli(capsys, f"{line} {flags}")[1])["notes"] == [note]
+        onnxpass.registry.cache_clear()
