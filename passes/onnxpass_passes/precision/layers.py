@@ -14,6 +14,7 @@ from onnxpass import Array, Builder, DType, Model, Node, Tensor, Value, remove_i
 from onnxpass_passes.common import layers as float_layers
 
 _FEWEST_WEIGHTS = 256
+_NAME_SEARCH_DEPTH = 4
 _END = np.iinfo(np.int64).max
 
 
@@ -168,7 +169,7 @@ def find_layers(model: Model) -> list[Layer]:
     for weight in weights:
         nodes, tensor = weight.users, weight.constant
         assert tensor
-        label = nodes[0].name or weight.name
+        label = _label(nodes[0], weight)
         seen[label] += 1
         name = label if seen[label] == 1 else f"{label}#{seen[label]}"
         forms = {(_output_axis(node, weight), _window(node, weight)) for node in nodes}
@@ -186,6 +187,18 @@ def replace_layers(encodings: Mapping[Layer, Encoding]) -> None:
                 new.name = old.name
                 old.replace_uses(new)
             remove_if_unused(reader.results)
+
+
+def _label(reader: Node, weight: Value) -> str:
+    """The reader's name. One that a pass has made has none, so a named node after it serves."""
+    node = reader
+    for _ in range(_NAME_SEARCH_DEPTH):
+        if node.name:
+            return node.name if node is reader else f"{reader.op_type} before {node.name}"
+        if not node.results or not node.output.users:
+            break
+        node = node.output.users[0]
+    return weight.name
 
 
 def _is_weight(value: Value) -> bool:

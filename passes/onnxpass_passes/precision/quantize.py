@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from onnxpass import (
@@ -13,6 +14,7 @@ from onnxpass import (
     Contract,
     Edit,
     ErrorBudget,
+    FileError,
     Model,
     Pass,
     PassError,
@@ -21,6 +23,7 @@ from onnxpass import (
     Runtime,
     UsageError,
     did_you_mean,
+    registry,
 )
 from onnxpass_passes.cleanup import InlineFunctions, Simplify
 from onnxpass_passes.common.lookup import find_input, find_outputs, select
@@ -35,13 +38,11 @@ from onnxpass_passes.precision.planner import Planner
 from onnxpass_passes.precision.samples import BudgetContract, Samples
 from onnxpass_passes.precision.summary import LayerOutcome, Summary
 from onnxpass_passes.speed import Tune
-from onnxpass_passes.speed.convolution import UseWinograd
-from onnxpass_passes.speed.transformer import DenseAsConvolution, MergeProjections
 
 _FEWEST_SAMPLES = 8
 _TIMED_SAMPLES = 3
 _CLEAN_UP = InlineFunctions(), Simplify(), Repeat((Fuse(attention=False), Simplify()))
-_FLOAT_KERNELS = DenseAsConvolution, UseWinograd
+_FLOAT_KERNELS = "dense_as_convolution", "use_winograd"
 """These recast a layer for a faster float kernel, in a form that quantizes badly."""
 
 
@@ -79,6 +80,8 @@ class Quantize(Edit):
 
     def apply(self, model: Model, context: Context) -> Contract:
         budget, saved = self._budget(model, context), self.plan and Plan.load(self.plan)
+        if self.save_plan and not (folder := Path(self.save_plan).parent).is_dir():
+            raise FileError(f"cannot write {self.save_plan}: there is no folder {folder}")
         # Timing one thread by its CPU clock copes with a busy machine.
         runtime = replace(
             context.runtime.reference, level="all", threads=context.runtime.threads or 1
@@ -132,8 +135,7 @@ class _Job:
         model, context = self.model, self.context
         timed = [case.feeds for case in self.working.some(_TIMED_SAMPLES)]
         tuner = Tuner(model, context, self.runtime, timed)
-        lossless: Sequence[Pass] = _CLEAN_UP
-        prepared = lossless
+        prepared = lossless = [registry().create("optimize")]
         if (settings.goal, settings.target) == ("speed", "onnxruntime"):
             lossless = Tune().choose(model, context, timed).passes
             prepared = _for_int8(lossless)
@@ -239,9 +241,10 @@ def _methods(plan: Plan) -> dict[str, options.Method]:
 
 def _for_int8(lossless: Sequence[Pass]) -> list[Pass]:
     """What to run before quantizing. Merged projections also quantize their input only once."""
-    replaced = *_FLOAT_KERNELS, MergeProjections, *map(type, _CLEAN_UP)
-    kept = (item for item in lossless if not isinstance(item, replaced))
+    merge = registry().create("merge_projections")
+    dropped = {*_FLOAT_KERNELS, merge.pass_name, *(item.pass_name for item in _CLEAN_UP)}
+    kept = (item for item in lossless if item.pass_name not in dropped)
     return [
         *_CLEAN_UP,
-        *(step for item in (*kept, MergeProjections()) for step in (item, Simplify())),
+        *(step for item in (*kept, merge) for step in (item, Simplify())),
     ]
