@@ -247,6 +247,22 @@ def test_opset_6_aligns_vectors_with_the_channels(body, expected):
     assert_close([expected(x, c)], session(converted(parse(text), 13))({"x": x}))
 
 
+def test_the_upsample_of_opset_6():
+    before, x = (
+        parse(f"{IMAGE} {{ y = Upsample<height_scale=2.0, width_scale=3.0>(x) }}", 6),
+        ramp(1, 3, 4, 6),
+    )
+    assert_close([x.repeat(2, 2).repeat(3, 3)], session(converted(before, 13))({"x": x}))
+
+
+def test_branches_of_two_shapes_have_no_equal_before_opset_11():
+    text = """g (float[2] x, bool c) => (float[?] y) {
+      y = If(c) <then_branch = t () => (float[2] a) { a = Neg(x) },
+                 else_branch = e () => (float[4] b) { b = Concat<axis=0>(x, x) }> }"""
+    with pytest.raises(PassError, match="If 'y' to opset 10: both branches"):
+        onnxpass.run(parse_model(text), "convert_opset(version=10)")
+
+
 def test_a_function_whose_types_matter_is_inlined():
     text = """<ir_version: 8, opset_import: ["" : 13, "local" : 1]>
     g (int32[2] x) => (int32[2] y) <int32 low = {0}> { y = local.F(x, low) }

@@ -29,7 +29,7 @@ HITS = {
     "fold_settings": [(X, "p = Concat<axis=0>([0, 1], [0, 2])  y = Pad(x, p)", 18)],
     "merge_casts": [("int32[N] x", "w = Cast<to=7>(x)  y = Cast<to=1>(w)", 18)],
     "merge_reshapes": [(X, "u = Unsqueeze(x, [1])  y = Reshape(u, [0, 2, 2])", 18)],
-    "pass_through": [(X, "y, z = Dropout(x)", 13), (X, "y = Identity(x)", 9)],
+    "pass_through": [(X, "y, z = Dropout(x)", 13), (X, "n = Neg(x)  y = Identity(n)", 9)],
     "reshape_without_allowzero": [("float[N,M,2] x", "t = Transpose(x)  s = Shape(t)  y = Reshape<allowzero=1>(x, s)", 14)],
     "unsqueeze_one_at_a_time": [(X, "y = Unsqueeze(x, [-1, 0, 2])", 13)],
     "squeeze_one_at_a_time": [("float[1,N,1,1] x", "y = Squeeze<axes=[0,-1]>(x)", 11)],

@@ -68,6 +68,13 @@ def test_a_dim_is_narrowed_but_not_a_product_of_dims():
     assert (dtypes(model, "Div"), dtypes(model, "Mul")) == ({"int32"}, {"int64"})
 
 
+def test_an_input_that_is_only_cast_does_not_pass_through_int64():
+    model = pushed(
+        "g (int64[2] mask) => (float[2] y) { y = Cast<to=1>(mask) }", '{"mask": "int32"}'
+    )
+    assert model.op_counts() == {"Cast": 1}
+
+
 def test_one_hot_keeps_a_kernel():
     text = """g (int64[3] ids) => (int64[3,4] y) <int64 depth = {4}, int64[2] values = {0, 1}> {
       y = OneHot(ids, depth, values) }"""

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxpass import Builder, DType, Node, Tensor, Value, ops, remove_if_unused
 from onnxpass.ops import TypeConstraint
-from onnxpass_passes.common.promotion import convert_exactly, holds_exactly
+from onnxpass_passes.common.promotion import convert_exactly, holds_exactly, is_number
 from onnxpass_passes.common.ranges import Ranges, limits, whole_numbers
 from onnxpass_passes.common.values import producer
 
@@ -81,6 +81,13 @@ class Retyper:
         self._originals[cast] = value
         return cast
 
+    def adopt_casts(self, nodes: Iterable[Node], dtype: DType) -> None:
+        """Treat those of `nodes` that cast to `dtype` without loss as if `cast_back` made them."""
+        for node in nodes:
+            is_cast = node.is_op("Cast") and node.output.dtype is dtype
+            if is_cast and holds_exactly(dtype, node.operands[0].dtype):
+                self._originals[node.output] = node.operands[0]
+
     def is_cast_back(self, value: Value) -> bool:
         """Whether `cast_back` made `value`."""
         return value in self._originals
@@ -98,11 +105,11 @@ class Retyper:
     def skip_casts_back(self) -> None:
         """Let the readers that take any type read what was cast back, and remove idle Casts."""
         for cast, original in self._originals.items():
-            for reader in cast.users if cast.alive else ():
+            for reader in cast.users if cast.alive and original.alive else ():
                 if reader.is_op("Cast") and reader.output.dtype is original.dtype:
                     reader.output.replace_uses(original)
                     remove_if_unused(reader.results)
-                elif reader.is_op(*_ANY_TYPE):
+                elif reader.is_op(*_ANY_TYPE) and is_number(reader.output.dtype):
                     reader.set_input(0, original)
             remove_if_unused([cast])
 

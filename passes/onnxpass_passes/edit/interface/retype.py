@@ -178,12 +178,12 @@ def _plan_inside(
 
 
 def _push_int32(model: Model, context: Context) -> None:
-    retyper = Retyper()
-    retyper.carry_out(retyper.plan(model.graph.walk(), DType.INT64, DType.INT32))
+    retyper, nodes = Retyper(), list(model.graph.walk())
+    retyper.adopt_casts(nodes, DType.INT64)
+    retyper.carry_out(retyper.plan(nodes, DType.INT64, DType.INT32))
     retyper.skip_casts_back()
-    left = Counter(
-        n.op_type for n in model.graph.walk() if n.results and n.output.dtype is DType.INT64
-    )
+    computing = (n for n in model.graph.walk() if n.results and not n.is_op("Constant"))
+    left = Counter(node.op_type for node in computing if node.output.dtype is DType.INT64)
     if left:
         listed = ", ".join(f"{count} {op_type}" for op_type, count in left.most_common())
         context.note(f"int64 remains where ONNX needs it, or the numbers may be large: {listed}")

@@ -24,7 +24,6 @@ from onnxpass_passes.legalize.opsets.switching import (
 # Ops whose bodies do not compute what the op does in a runtime. We have our own for most.
 _UNFAITHFUL = {
     "Attention": "a row that is masked with the lowest float is not seen to be masked",
-    "Bernoulli": "the comparison is the wrong way round in some versions",
     "Clip": "Max and Min are simpler",
     "DynamicQuantizeLinear": "an input of zeros gives NaN",
     "GroupNormalization": "E[x^2] - E[x]^2 cancels when the mean is large",

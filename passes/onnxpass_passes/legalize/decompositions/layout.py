@@ -20,7 +20,9 @@ _MAX_COPIES = 64
 def pass_through(b: Builder, root: Node) -> list[Value] | None:
     """Identity, or a Dropout that is not training -> its input, and a mask that keeps all."""
     x = root.operands[0]
-    if ops.has(root, Trait.RANDOM):
+    # Without a node of its own, such an output would be written with an Identity again.
+    is_needed = root.output.is_output and (x.is_output or not x.producer or x.graph is not b.graph)
+    if ops.has(root, Trait.RANDOM) or (is_needed and root.is_op("Identity")):
         return None
     if len(root.results) == 1 or b.opset < 12:
         return [x]

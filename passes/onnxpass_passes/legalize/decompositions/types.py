@@ -6,7 +6,6 @@ from onnxpass import Builder, DType, Node, Replacement, Value, op, rule, variabl
 from onnxpass_passes.common.promotion import holds_exactly
 from onnxpass_passes.common.ranges import Ranges
 from onnxpass_passes.common.retyping import Retyper
-from onnxpass_passes.legalize.building import cast
 from onnxpass_passes.legalize.decompositions.declaring import decomposition
 
 (x,) = variables("x")
@@ -79,7 +78,7 @@ def merge_casts(b: Builder, root: Node, x: Value, between: Value) -> Value | Non
     """A Cast of a Cast that loses nothing -> one Cast, or none."""
     if not holds_exactly(between.dtype, x.dtype) or root.output.dtype is DType.STRING:
         return None
-    return cast(b, x, root.output.dtype) if len(root.attributes) == 1 else b.like(root, x).output
+    return x if x.dtype is root.output.dtype else b.like(root, x).output
 
 
 RETYPING = (compute_in_int32, widen_to_int32, widen_to_float32, widen_to_int64, widen_to_float64)

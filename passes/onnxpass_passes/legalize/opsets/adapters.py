@@ -271,6 +271,7 @@ _UPWARD: _Changes = {
         (7, _OLD_BROADCAST, _broadcast_up),
         (7, ("PRelu",), _prelu_up),
         (7, ("Dropout",), _dropout),
+        (7, ("Upsample",), resize.from_opset_10),
         (9, ("Scan",), _refuse),
         (10, ("Dropout",), _dropout),
         (10, ("DynamicSlice",), _dynamic_slice_up),

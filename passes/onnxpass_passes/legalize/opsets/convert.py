@@ -16,6 +16,7 @@ from onnxpass_passes.cleanup import InlineFunctions
 from onnxpass_passes.legalize.decompositions import LIBRARY
 from onnxpass_passes.legalize.legalizer import Legalizer
 from onnxpass_passes.legalize.opsets import classical
+from onnxpass_passes.legalize.opsets.restating import NoEqualError
 from onnxpass_passes.legalize.opsets.switching import Probe, load_fault, switch_opset
 
 _EXACT = [rule for rule in LIBRARY if not rule.approximates]
@@ -40,21 +41,18 @@ class ConvertOpset(Pass):
         if model.opsets.get(domain) == self.version:
             return
         _require_runnable(domain, self.version)
-        if left := _convert(model, context, domain, self.version):
+        probe = Probe(domain, self.version)
+        if model.functions and _needs_types_of_calls(model, context, probe):
+            context.run(InlineFunctions())
+            context.note("inlined the functions, whose conversion depends on how they are called")
+        if left := Legalizer(model, context, probe, _EXACT).run():
             raise PassError(_refusal(left, self.version))
-
-
-def _convert(model: Model, context: Context, domain: str, version: int) -> dict[Node, str]:
-    """Convert the model, or else return the nodes that are in the way, with the reasons."""
-    probe = Probe(domain, version)
-    if model.functions and _needs_types_of_calls(model, context, probe):
-        context.run(InlineFunctions())
-        context.note("inlined the functions, whose conversion depends on how they are called")
-    if left := Legalizer(model, context, probe, _EXACT).run():
-        return left
-    switch_opset(model, domain, version)
-    model.refresh_annotations(only_stale=True)
-    return {}
+        try:
+            switch_opset(model, domain, self.version)
+        except NoEqualError as error:
+            assert error.node is not None
+            raise PassError(_refusal({error.node: str(error)}, self.version)) from None
+        model.refresh_annotations(only_stale=True)
 
 
 def _needs_types_of_calls(model: Model, context: Context, probe: Probe) -> bool:

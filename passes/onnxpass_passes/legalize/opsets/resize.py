@@ -17,12 +17,11 @@ _ROUNDING_WITHOUT_SHIFT = {"floor": "round_prefer_ceil", "round_prefer_floor": "
 
 def from_opset_10(b: Builder, old: OldNode) -> Node:
     """An Upsample, or a Resize of opset 10. The defaults of opset 11 place samples differently."""
-    mode = old.get("mode")
-    if old.version < 7:
-        raise NoEqualError("the op was experimental before opset 7")
-    scales = old.node.input(1) or b.constant(old.get("scales"))
-    if b.opset == 10:
-        return b.node("Resize", old.x, scales, mode=mode)
+    mode = old.get("mode").removeprefix("bi")
+    listed = old.get("scales") or (1.0, 1.0, old.get("height_scale"), old.get("width_scale"))
+    scales = old.node.input(1) or b.constant(listed)
+    if b.opset <= 10:
+        return b.node("Resize" if b.opset == 10 else "Upsample", old.x, scales=scales, mode=mode)
 
     def resize(data: Value, factors: Value, rounding: str | None) -> Node:
         roi = np.zeros(0, np.float32) if b.opset < 13 else None

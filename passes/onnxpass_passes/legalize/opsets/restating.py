@@ -20,6 +20,10 @@ from onnxpass_passes.legalize.building import fits_float_attribute
 class NoEqualError(Exception):
     """Why a node cannot be stated at the opset wanted. A decomposition may still help."""
 
+    def __init__(self, reason: str, node: Node | None = None) -> None:
+        super().__init__(reason)
+        self.node = node
+
 
 @dataclass(frozen=True)
 class OldNode:

@@ -50,7 +50,7 @@ def switch_opset(model: Model, domain: str, version: int) -> None:
     # In this order the operands of a node have their types again by the time that it needs them.
     for old in olds:
         if old.node.alive:
-            _restate(old, version)
+            _restate(old)
 
 
 class Probe:
@@ -71,17 +71,15 @@ class Probe:
         return self._verdicts[key]
 
     def _in_place(self, node: Node) -> str | None:
-        model, old = node.graph.module, OldNode.of(node)
+        """Such a node is never built anew, so it is enough to ask whether it may stay."""
+        old, elsewhere = OldNode.of(node), Model()
         if node.has_references and adapter_for(node, old.version, self._version):
             return "an attribute comes from the function's caller"
-        start, root = model.checkpoint(), node.graph.root
-        root.own_opsets = {**root.opsets, self._domain: self._version}
+        elsewhere.opsets = {**node.graph.opsets, self._domain: self._version}
         try:
-            _build(old, self._version)
-        except (NoEqualError, UsageError) as error:
+            _build(Builder(elsewhere), old)
+        except NoEqualError as error:
             return str(error)
-        finally:
-            start.rollback()
         return None
 
     def _alone(self, node: Node) -> str | None:
@@ -170,21 +168,19 @@ def _oldest_ir_version(domain: str, version: int) -> int:
     return min(row[1] for row in onnx.helper.VERSION_TABLE if row[3] >= version)
 
 
-def _build(old: OldNode, version: int) -> Node | list[Value | None]:
-    node = old.node
-    adapter = adapter_for(node, old.version, version)
-    b = Builder(node.graph)
-    built = adapter(b, old) if adapter else old.restated(b)
+def _build(b: Builder, old: OldNode) -> Node | list[Value | None]:
+    adapter = adapter_for(old.node, old.version, b.graph.opsets[old.node.domain])
+    try:
+        built = adapter(b, old) if adapter else old.restated(b)
+    except (NoEqualError, UsageError) as error:
+        raise NoEqualError(str(error), old.node) from error
     return built if isinstance(built, Node) else list(built)
 
 
-def _restate(old: OldNode, version: int) -> None:
+def _restate(old: OldNode) -> None:
     node = old.node
     start, operands = node.graph.module.checkpoint(), node.operands
-    try:
-        built = _build(old, version)
-    except UsageError as error:
-        raise NoEqualError(str(error)) from error
+    built = _build(Builder(node.graph), old)
     made = start.touched_nodes
     results = built.outputs if isinstance(built, Node) else built
     if built is not node:
