@@ -284,3 +284,8 @@ def test_set_dims_refuses(dims, message):
 def test_one_name_on_two_axes_may_get_two_sizes():
     model = edited(build("float[1,D,D] x", "y = Abs(x)"), 'set_shape(shapes={"x*": [1, 4, 6]})')
     assert interface(model) == "x: float32[1, 4, 6] -> y: float32[1, 4, 6]"
+
+
+def test_padding_is_followed_through_a_slice_to_the_length_that_was_read():
+    model = build("float[1,8] x", "n = Shape<start=1>(x) s = Slice(x, [0], n, [1]) y = Neg(s)")
+    assert outputs(edited(model, PAD), x=[[1, 2]]) == {"y": [[-1, -2]]}

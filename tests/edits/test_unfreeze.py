@@ -84,7 +84,7 @@ def test_axes_by_input_through_a_bidirectional_layer(pipeline):
     ("body", "note"),
     [
         ("y = Relu(x)", "seq may have any size"),
-        ("r = Reshape(x, [12, 2]) y = Softmax<axis=0>(r)", "seq may have any size"),
+        ("r = Reshape(x, [1, 24]) y = Softmax<axis=1>(r)", "seq may have any size"),
         ("y = Slice(x, [-1], [-9223372036854775807], [1], [-1])", "seq may have any size"),
         ("y = Gather<axis=-2>(x, #3)", "seq must be at least 4"),
         ("y = Reshape(x, [1, -1, 6])", "seq must be a multiple of 3"),
@@ -97,8 +97,8 @@ def test_no_cap_but_what_the_graph_has(body, note):
     model = build("float[1,12,2] x", body)
     result = onnxpass.run(model, 'unfreeze(axes={0: "batch", 1: "seq"})', require_verified=True)
     assert result.notes == (note,)
-    if "[12, 2]" not in body:
-        assert_equal_models(model, build("float[1,T,2] x", body), x=noise(1, 27, 2))
+    other = build("float[1,27,2] x", body.replace("[1, 24]", "[1, 54]"))
+    assert_equal_models(model, other, x=noise(1, 27, 2))
 
 
 def test_a_guess_keeps_its_guard_and_a_table_is_the_limit():

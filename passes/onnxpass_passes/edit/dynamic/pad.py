@@ -25,10 +25,11 @@ from onnxpass import (
     Value,
     dims,
 )
+from onnxpass_passes.cleanup import EliminateDeadNodes, EliminateNoOps, FoldConstants, InlineFunctions
 from onnxpass_passes.common.lookup import dependents, find_input, select, select_with
 from onnxpass_passes.common.opsets import require_opset
 from onnxpass_passes.edit.dynamic.contract import ByFrozenModel
-from onnxpass_passes.edit.dynamic.frozen import FrozenFacts, flatten_graph
+from onnxpass_passes.edit.dynamic.frozen import FrozenFacts
 from onnxpass_passes.edit.dynamic.guards import guard_length
 from onnxpass_passes.edit.dynamic.layouts import Layout, Layouts
 from onnxpass_passes.edit.dynamic.padding import LeakTest, Padding, frozen_feeds
@@ -72,7 +73,8 @@ class PadDynamic(Edit):
             _filler(find_input(model, name), fill.get(name))
         require_opset(model, context, 11, "Pad has to take its sizes at run time")
         with context.tentatively():
-            flatten_graph(model, context, ())
+            # Inside, the model keeps its frozen sizes, so all that it computes from them is fixed.
+            context.run(InlineFunctions(), FoldConstants(), EliminateNoOps(), EliminateDeadNodes())
             propagation = Propagation(model, FrozenFacts(model, context), None, lengths)
             for obstacle in propagation.follow_all()[:1]:
                 context.warn(f"{obstacle}, so outputs that depend on it may keep their padding")

@@ -52,10 +52,8 @@ def limit_to_table(propagation: Propagation, node: Node, indices: Sequence[Layou
     counted = [layout.one_row for layout in indices if layout.lengths]
     if not node.is_op("Gather") or len(counted) != 1:
         return
-    positions, table = (
-        propagation.frozen.array(node.operands[1]),
-        propagation.layouts(node.input(0)),
-    )
+    positions = propagation.frozen.array(node.operands[1])
+    table = propagation.layouts(node.operands[0])
     if positions is not None and table and np.ptp(positions) + 1 == counted[0].frozen:
         rows = table[node.get("axis")].dim
         propagation.limits.require_at_least(node, rows - counted[0].dim, int(positions.min()))
