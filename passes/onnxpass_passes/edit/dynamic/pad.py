@@ -25,7 +25,12 @@ from onnxpass import (
     Value,
     dims,
 )
-from onnxpass_passes.cleanup import EliminateDeadNodes, EliminateNoOps, FoldConstants, InlineFunctions
+from onnxpass_passes.cleanup import (
+    EliminateDeadNodes,
+    EliminateNoOps,
+    FoldConstants,
+    InlineFunctions,
+)
 from onnxpass_passes.common.lookup import dependents, find_input, select, select_with
 from onnxpass_passes.common.opsets import require_opset
 from onnxpass_passes.edit.dynamic.contract import ByFrozenModel
