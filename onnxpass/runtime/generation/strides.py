@@ -31,7 +31,7 @@ class Downsampling(NamedTuple):
 
 def downsampling(graph: Graph, nodes: Sequence[Node]) -> dict[InputAxis, Downsampling]:
     """For the dynamic axes of the inputs of `graph`, what all paths from them need."""
-    paths: dict[tuple[Value, int], dict[InputAxis, Downsampling]] = {
+    paths: dict[tuple[Value | None, int], dict[InputAxis, Downsampling]] = {
         (value, axis): {(value.name, axis): Downsampling()}
         for value in graph.inputs
         for axis, dim in enumerate(value.shape if value.shape is not None else [])
@@ -43,13 +43,15 @@ def downsampling(graph: Graph, nodes: Sequence[Node]) -> dict[InputAxis, Downsam
     reached = {value for value, _ in paths}
     for node in graph.walk():
         rule = None if reached.isdisjoint(node.operands) else ops.axis_rule(node)
-        for axis in rule or []:
+        if rule is None:
+            continue
+        for axis in rule:
             # Upsampling ends a path: the skip connection that it meets carries on.
             if 0 not in axis.results or _upsamples(node, axis):
                 continue
             onward: dict[InputAxis, Downsampling] = {}
             for slot, place in axis.operands.items():
-                for source, before in paths.get((node.inputs[slot], place), {}).items():  # type: ignore[arg-type]
+                for source, before in paths.get((node.inputs[slot], place), {}).items():
                     after = _after_window(node, place - 2, before) if axis.resized else before
                     onward[source] = after.join(onward.get(source, after))
                     found[source] = after.join(found.get(source, after))

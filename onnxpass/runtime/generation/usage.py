@@ -120,9 +120,10 @@ def _reads(source: Value, offset: float = 0, callers: tuple[Node, ...] = ()) -> 
         for node, slot in value.uses:
             read = _Read(node, slot, offset, callers)
             onward = _passed_on(read)
-            if onward is None and not node.is_op("Shape", "Size"):
+            if onward is None:
                 yield read
-            for step in onward or []:
+                continue
+            for step in onward:
                 if step[0] not in seen:
                     seen.add(step[0])
                     pending.append(step)
@@ -133,6 +134,8 @@ def _passed_on(read: _Read) -> list[tuple[Value, float, tuple[Node, ...]]] | Non
     node, slot, offset, callers = read
     if function := node.graph.module.callee(node):
         return [(value, offset, (*callers, node)) for value in function.graph.inputs[slot:][:1]]
+    if node.is_op("Shape", "Size"):
+        return []
     if node.has_references:
         return None
     if (node.is_op("Loop") and slot >= 2) or node.is_op("Scan"):
