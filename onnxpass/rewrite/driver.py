@@ -98,6 +98,8 @@ class Driver:
         return self._by_op[node.op_type]
 
     def _sweep(self, nodes: list[Node]) -> None:
+        # A rewrite may have lifted what an analysis held against another one.
+        self._matcher.analyses.clear()
         # Going in graph order means that inference, being lazy, sees each node about once.
         places = {node: place for place, node in enumerate(nodes)}
         heap = [(place, node.id, node) for place, node in enumerate(nodes)]

@@ -31,7 +31,7 @@ class Matcher:
     def __init__(self, *, explain: bool = False) -> None:
         self.explains = explain
         self.analyses: dict[Any, Any] = {}
-        """Where rules keep what they work out about the model, for one run of the driver."""
+        """Where rules keep what they work out about the model, for one sweep of the driver."""
         self.nearest_miss: tuple[int, str] = (-1, "")
 
     def miss(self, match: Match, reason: Callable[[], str]) -> Iterator[Match]:

@@ -28,7 +28,18 @@ def real_runs(model, seed):
         except RunError:
             continue
         count = len(runner.outputs)
-        yield sizes, feeds, arrays[:count], dict(zip(values, arrays[count:], strict=True))
+        tensors = dict(zip(values, arrays[count:], strict=True))
+        if not any(is_forbidden_reshape(value.producer, tensors) for value in values):
+            yield sizes, feeds, arrays[:count], tensors
+
+
+def is_forbidden_reshape(node, tensors):
+    """ONNX forbids a -1 beside a 0. We follow onnxruntime there only while one axis is empty."""
+    if not node.is_op("Reshape") or not node.get("allowzero"):
+        return False
+    target = tensors.get(node.operands[1], node.operands[1].array)
+    source = tensors.get(node.operands[0])
+    return -1 in target and 0 in target and (source is None or source.shape.count(0) > 1)
 
 
 def check_inference(sizes, tensors):

@@ -181,6 +181,13 @@ GELU = "d = Div(m, $1.4142135) e = Erf(d) p = Add(e, $1) q = Mul(m, p) g = Mul(q
         20,
     ),
     case(
+        "a division that is fused away",
+        "float[N,8] m",
+        GELU + "k = ReduceMax(g, [1]) s = Sub(g, k) w = Exp(s) t = ReduceSum(w, [1]) y = Div(w, t)",
+        "Gelu Softmax",
+        20,
+    ),
+    case(
         "zeros of a relu",
         "float[N,M,8] x",
         DENSE + "r = Relu(h) a = Add(r, $1) b = Mul(a, $0.3) c = Sub(b, $0.3) y = Sign(c)",
