@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import detectors
 import onnxpass
 from documents import python_blocks
 from networks import (
@@ -153,6 +154,15 @@ def test_yolo(cook):
         close(found["boxes"][image, :count], (boxes - [0, 4, 0, 4]) * 2)
         close(found["scores"][image, :count], scores)
         close(found["classes"][image, :count], labels)
+
+
+def test_any_size(cook):
+    runner = cook("Let a detector", yolo=detectors.detector(detectors.anchor_free, 1, 16, 16))
+    feeds = {"images": np.random.default_rng(0).random((2, 3, 24, 8), np.float32)}
+    exported = detectors.detector(detectors.anchor_free, 2, 24, 8)
+    close(
+        runner.run(feeds)["boxes"], Runner(onnxpass.load(exported.to_proto())).run(feeds)["boxes"]
+    )
 
 
 def test_one_decoder(cook):

@@ -160,14 +160,15 @@ def outline(s):
 
 
 def put_in_the_same(s):
-    node = s.rng.choice([*s.model.walk(), None])
+    nodes = list(s.model.walk())
+    others = {n.op_type for n in nodes if n.attributes or (n.input_count, n.output_count) != (2, 1)}
+    binary = sorted({node.op_type for node in nodes} - others)
     edit = s.rng.choice(
         [
             Insert("*", "Identity(_)"),
             Insert(s.rng.choice(s.inner + s.inputs), "Reshape(_, Shape(_), allowzero=1)"),
-            Replace(op_types=[node.op_type], expression=f"{node.op_type}(_, _1)")
-            if node and node.input_count == 2 and node.output_count == 1 and not node.attributes
-            else Rewrite("Mul(x, y)", "y * x"),
+            Rewrite("Mul(x, y)", "y * x"),
+            *(Replace(op_types=[name], expression=f"{name}(_, _1)") for name in binary[:2]),
         ]
     )
     return s.judge(transformed(s.proto, edit))

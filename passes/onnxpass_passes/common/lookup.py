@@ -6,6 +6,7 @@ brackets and question marks. A name that exists means itself, even if it holds a
 
 from __future__ import annotations
 
+import graphlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -14,7 +15,6 @@ from typing import TypeVar
 import networkx as nx
 
 from onnxpass import Graph, Model, Node, Output, UsageError, Value, did_you_mean
-from onnxpass_passes.common.values import depth
 
 T = TypeVar("T")
 
@@ -265,7 +265,11 @@ def nodes_between(inputs: Iterable[Value], results: Iterable[Value]) -> list[Nod
     starts = set(inputs)
     values = ancestors(results, starts.__contains__) - starts
     nodes = {value.producer for value in values if value.producer and not value.constant}
-    return sorted(nodes, key=lambda node: (depth(node.output), node.id))
+    needs = {
+        node: [v.producer for v in node.dependencies if v in values and v.producer in nodes]
+        for node in sorted(nodes, key=lambda node: node.id)
+    }
+    return [node for node in graphlib.TopologicalSorter(needs).static_order() if node]
 
 
 def _among(known: Mapping[str, T], name: str, kind: str) -> T:

@@ -54,9 +54,15 @@ def join_by_switch(model: Model, other: Model, context: Context, switch: str, la
     for name, pair in input_types.items():
         inputs[name].declare(joint.type_of(*pair))
 
+    lacking = [name for name, pair in output_types.items() if None in pair]
+    for name in lacking:
+        own, other_type = output_types[name]
+        empty = _empty_type(name, own or other_type)
+        output_types[name] = own or empty, other_type or empty
     declared = {name: joint.type_of(*pair) for name, pair in output_types.items()}
-    first = _branch(model, graph, own_inputs, output_types, "first")
-    second = _branch(model, other.graph, [inputs[name] for name in theirs], output_types, "second")
+    first_types, second_types = ({k: pair[i] for k, pair in output_types.items()} for i in (0, 1))
+    first = _branch(model, graph, own_inputs, first_types, "first")
+    second = _branch(model, other.graph, [inputs[name] for name in theirs], second_types, "second")
     flag = graph.add_input(switch, TensorType(DType.BOOL, (1,)))
     node = Builder(model).node(
         "If", flag, outputs=len(declared), name=switch, then_branch=second, else_branch=first
@@ -71,7 +77,7 @@ def join_by_switch(model: Model, other: Model, context: Context, switch: str, la
     context.run(EliminateDeadNodes())
     if saved := _share_weights(model):
         context.note(f"the models share {saved / 1e6:,.1f} MB of weights")
-    if lacking := [name for name, pair in output_types.items() if None in pair]:
+    if lacking:
         context.note(f"empty where the chosen model lacks them: {', '.join(map(repr, lacking))}")
 
 
@@ -181,19 +187,25 @@ def _branch(
     model: Model,
     source: Graph,
     inputs: Iterable[Value],
-    outputs: Mapping[str, tuple[Type | None, Type | None]],
+    types: Mapping[str, Type | None],
     name: str,
 ) -> Graph:
     b = Builder(model).body(name)
     names = (output.name for output in source.outputs)
     results = dict(zip(names, b.inline(source, list(inputs)), strict=True))
-    for output, (first, second) in outputs.items():
-        b.output(results.get(output) or _empty(b, output, first or second), f"{name}/{output}")
+    outputs = []
+    for label, kind in types.items():
+        if isinstance(kind, TensorType):
+            if label not in results:
+                results[label] = b.constant(np.zeros(np.array(kind.shape, int), kind.dtype.numpy))
+            kind = TensorType(kind.dtype)  # onnx would hold its own inference to a stated shape.
+        outputs.append(Output(f"{name}/{label}", results[label], kind.to_proto() if kind else None))
+    b.graph.set_outputs(outputs)
     return b.graph
 
 
-def _empty(b: Builder, name: str, kind: Type | None) -> Value:
-    """What a branch returns for an output that its model lacks."""
+def _empty_type(name: str, kind: Type | None) -> TensorType:
+    """What a branch returns for an output that only the other model has, of type `kind`."""
     if not isinstance(kind, TensorType) or not kind.shape:
         raise PassError(
             f"only one model has the output {name!r}, and {kind} cannot be empty. "
@@ -202,7 +214,7 @@ def _empty(b: Builder, name: str, kind: Type | None) -> Value:
     shape = [size if isinstance(size, int) else 0 for size in kind.shape]
     if all(shape):
         shape[0] = 0
-    return b.constant(np.zeros(shape, kind.dtype.numpy))
+    return TensorType(kind.dtype, tuple(shape))
 
 
 def _share_weights(model: Model) -> int:
