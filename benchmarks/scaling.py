@@ -35,7 +35,6 @@ TRANSFORMING = [
     "convert-opset IN --version 21",
     "convert-opset IN --version 11",
     "insert-casts IN",
-    "convert-floats IN --to float16",
     "rename IN --names y*=z*",
     "retype IN --types y*=float16",
     "add-axis IN --axes y*=0",
