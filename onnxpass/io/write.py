@@ -31,8 +31,6 @@ from onnxpass.io.read import file_format
 from onnxpass.io.serialize import DATA_TRAILER, protobuf_chunks, with_data_in, write_data
 from onnxpass.io.text import to_text_format
 
-atomic_file = files.atomic_file
-
 # Programs go by these suffixes, and would take an ONNX file for a damaged one of their own.
 _OTHER_FORMATS = {
     "onnxruntime's own format": ".ort",

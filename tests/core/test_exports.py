@@ -63,7 +63,7 @@ DESCRIPTORS = {"DictField", "ProtoField"}
 def test_every_type_in_a_public_signature_is_exported():
     public = list(public_things())
     hidden = (
-        set(our_type_names()) - {name for name, _ in public} - DESCRIPTORS - {"Subject"} - set(typing.__all__)
+        set(our_type_names()) - {name for name, _ in public} - DESCRIPTORS - set(typing.__all__)
     )
     missing = {
         word: label

@@ -131,9 +131,6 @@ def pair_names(old: list[str], new: list[str]) -> dict[str, str]:
     return {name: renamed.get(name, name) for name in old if name in kept or name in renamed}
 
 
-pair_ports = pair_names
-
-
 def settings(node: Node) -> dict[str, Hashable]:
     """A node's attributes with their defaults, in a form that is equal only if every bit is."""
     attributes = (
