@@ -186,6 +186,8 @@ ASYMMETRIC = 'coordinate_transformation_mode = "asymmetric", nearest_mode = "flo
         (20, 17, '<float[1,1,2,2] g = {0.1,0.2,-0.5,0.7}> { y = GridSample<mode = "linear">(x, g) }', "GridSample"),
         (16, 22, '<float[1,1,2,2] g = {0.1,0.2,-0.5,0.7}> { y = GridSample<mode = "bicubic">(x, g) }', "GridSample"),
         (22, 17, "{ y = MaxPool<ceil_mode = 1, kernel_shape = [2,2], strides = [2,2], pads = [1,1,1,1]>(x) }", "MaxPool"),
+        (19, 18, '{ y = AveragePool<auto_pad = "SAME_UPPER", kernel_shape = [1,1], strides = [3,3]>(x) }', None),
+        (13, 9, "<int64[2] a = {5,0}> { u = Unsqueeze(x, a)  y = Squeeze(u, a) }", "Squeeze Unsqueeze"),
         (17, 13, "<float[3] g = {1,2,3}> { y = LayerNormalization<stash_type = 0>(x, g) }", None),
         (14, 17, "<float[3] g = {1,2,3}> { y = SimplifiedLayerNormalization<axis = -1>(x, g) }", None),
         (14, 23, "<float[3] g = {1,2,3}> { y = SimplifiedLayerNormalization<axis = -1>(x, g) }", "RMSNormalization"),

@@ -212,20 +212,22 @@ def _dft_down(b: Builder, old: OldNode) -> Node:
 
 
 def _pool_down(b: Builder, old: OldNode) -> Node:
-    # Before opset 22 onnx's inference counts a last window that starts in the padding.
-    new = old.restated(b)
-    if old.get("ceil_mode") and old.x.shape is not None:
-        kernel = old.get("kernel_shape")
-        count = len(kernel)
-        strides, pads = old.get("strides", (1,) * count), old.get("pads", (0,) * 2 * count)
-        dilations = old.get("dilations", (1,) * count)
-        for axis, size in enumerate(old.x.shape[2:]):
-            if isinstance(size, int):
-                window = (kernel[axis] - 1) * dilations[axis] + 1
-                steps = -(-(size + pads[axis] + pads[count + axis] - window) // strides[axis])
-                if steps * strides[axis] >= size + pads[axis]:
-                    raise NoEqualError("ceil_mode gives one more window there")
-    return new
+    kernel = old.get("kernel_shape")
+    count = len(kernel)
+    strides, dilations = (old.get(name, (1,) * count) for name in ("strides", "dilations"))
+    pads, is_same = old.get("pads", (0,) * 2 * count), old.get("auto_pad").startswith("SAME")
+    for axis, size in enumerate(old.x.shape[2:] if old.x.shape else [None] * count):
+        window, stride = (kernel[axis] - 1) * dilations[axis] + 1, strides[axis]
+        # SAME crops where the last window ends early, which onnxruntime's older kernel refuses.
+        last_reach = (size - 1) % stride + 1 if isinstance(size, int) else stride
+        if is_same and last_reach > window and old.node.is_op("AveragePool") and b.opset < 19:
+            raise NoEqualError("onnxruntime takes no stride beyond the window with SAME there")
+        # Before opset 22 onnx's inference counts a last window that starts in the padding.
+        if old.get("ceil_mode") and isinstance(size, int):
+            steps = -(-(size + pads[axis] + pads[count + axis] - window) // stride)
+            if steps * stride >= size + pads[axis]:
+                raise NoEqualError("ceil_mode gives one more window there")
+    return old.restated(b)
 
 
 def _quantizer_down(b: Builder, old: OldNode) -> Node:
@@ -298,6 +300,7 @@ _DOWNWARD: _Changes = {
         (21, ("GroupNormalization",), _refuse),
         (20, ("DFT",), _dft_down),
         (20, ("GridSample",), _grid_sample),
+        (19, ("AveragePool",), _pool_down),
         (18, ("Resize",), resize.downward),
         (18, ("Split",), _split_down),
         (16, ("RoiAlign",), _roi_align_down),

@@ -202,6 +202,9 @@ def _with_positive_axes(node: Node, settings: dict[str, Any]) -> dict[str, Any]:
             changed[name] = positive(setting)
         elif name.endswith("axes") and isinstance(setting, tuple):
             changed[name] = tuple(map(positive, setting))
+    if node.is_op("Squeeze", "Unsqueeze") and "axes" in changed:
+        # The inference of those opsets takes them to be in order.
+        changed["axes"] = tuple(sorted(changed["axes"]))
     return changed
 
 
