@@ -18,6 +18,8 @@ from hard_inputs import hard_array, hard_ids, hard_mask, large_integers
 from onnxpass import Builder, DType, InvalidModelError, Model
 from random_graphs import NEWEST_OPSET, SIZES, random_feeds, random_model
 
+STEPS = onnxpass.ops.named(onnxpass.ops.Trait.STEP)
+
 
 def sample(seed, **options):
     """A random generator, a graph made with it, and hard feeds; or None for an invalid graph."""
@@ -26,7 +28,12 @@ def sample(seed, **options):
         proto = random_model(rng, **options)
     except InvalidModelError:
         return None
-    return rng, proto, [random_feeds(onnxpass.load(proto), sizes, seed) for sizes in SIZES]
+    model = onnxpass.load(proto)
+    # With allowzero, ONNX forbids a 0 beside a -1, although onnxruntime takes it.
+    targets = (node.operands[1].elements for node in model.walk() if node.get("allowzero"))
+    may_be_empty = not any(entries and -1 in entries for entries in targets)
+    usable = [sizes for sizes in SIZES if may_be_empty or all(sizes.values())]
+    return rng, proto, [random_feeds(model, sizes, seed) for sizes in usable]
 
 
 def test_convert_opset():
@@ -35,6 +42,9 @@ def test_convert_opset():
             return "skipped"
         rng, proto, feeds = drawn
         version = rng.choice([rng.randint(9, 13), rng.randint(9, NEWEST_OPSET)])
+        op_types = onnxpass.load(proto).op_counts()
+        if "AveragePool" in op_types and not op_types.keys().isdisjoint(STEPS):
+            return "skipped"  # onnxruntime's kernel rounds in another way from opset 19 on.
         return right_or_refused(proto, f"convert_opset(version={version})", feeds)
 
     check_seeds(check, 40)

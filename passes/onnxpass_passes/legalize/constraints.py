@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
@@ -99,13 +100,14 @@ def wanted_types(root: Graph) -> dict[Value, frozenset[DType]]:
     """For each value whose readers all need one type, or else an index, the types that do."""
     wanted: dict[Value, frozenset[DType]] = {}
     declared = {scope: scope.outputs for scope in root.scopes()}
+    constraints = functools.cache(_constraints_by_slot)
 
     def need(use: Use) -> frozenset[DType]:
         if use.node.is_return:
             output = declared[use.node.graph][use.slot]
             stated = output.declared and output.type
             return frozenset([stated.dtype] if isinstance(stated, TensorType) else [])
-        if (constraint := _constraint_of(use)) is None:
+        if (constraint := constraints(use.node).get(use.slot)) is None:
             return frozenset()
         if len(constraint.allowed) == 1 or constraint.allowed == {DType.INT32, DType.INT64}:
             return constraint.allowed
@@ -119,8 +121,8 @@ def wanted_types(root: Graph) -> dict[Value, frozenset[DType]]:
     return wanted
 
 
-def _constraint_of(use: Use) -> TypeConstraint | None:
-    return next((c for c in ops.type_constraints(use.node) if use.slot in c.operands), None)
+def _constraints_by_slot(node: Node) -> dict[int, TypeConstraint]:
+    return {slot: each for each in ops.type_constraints(node) for slot in each.operands}
 
 
 def _can_take(value: Value, dtype: DType) -> bool:
@@ -148,9 +150,10 @@ def _stays_within(start: Node, dtype: DType) -> bool:
     """Whether `start`, and all that takes its type from it, computes the same in `dtype`."""
     slots = {start: next(c.operands for c in ops.type_constraints(start) if 0 in c.results)}
     results, pending = set(start.results), [start]
+    constraints = functools.cache(_constraints_by_slot)
     while pending:
         for use in (use for value in pending.pop().results for use in value.uses):
-            node, constraint = use.node, _constraint_of(use)
+            node, constraint = use.node, constraints(use.node).get(use.slot)
             if node.bodies or node.graph.module.callee(node) or len(slots) > _MAX_FOLLOWED:
                 return False
             if node in slots or constraint is None or 0 not in constraint.results:

@@ -9,6 +9,7 @@ import onnx
 
 from onnxpass import (
     Builder,
+    DType,
     Model,
     Node,
     RunError,
@@ -90,7 +91,9 @@ class Probe:
         except NoEqualError as error:
             return str(error)
         invalid = _fault(model)
-        is_plain = not start.touched_nodes and all(map(_has_own_kernel, model.walk()))
+        # Loading is slow. It is needless for a node that stays as it is and has an older kernel.
+        is_kept = not start.touched_nodes and self._version < node.graph.opsets[node.domain]
+        is_plain = is_kept and all(map(_has_own_kernel, model.walk()))
         unloadable = None if invalid or is_plain else load_fault(model)
         # What was wrong with the node before is not held against the conversion.
         start.rollback()
@@ -140,9 +143,13 @@ def _setting(value: Value) -> object:
 
 def _has_own_kernel(node: Node) -> bool:
     """Whether onnxruntime is known to run `node`, and not by way of the op's definition."""
+    return node.signature is not None and not _is_defined(node) and ops.has_kernel(node)
+
+
+def _is_defined(node: Node) -> bool:
+    """Whether onnx defines the op by a function."""
     schema: Any = node.signature and node.signature.schema
-    is_defined = not schema or schema.has_function or schema.has_context_dependent_function
-    return not is_defined and ops.has_kernel(node)
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
 def _fault(model: Model) -> str | None:
@@ -158,8 +165,8 @@ def _may_change(node: Node, domain: str, version: int) -> bool:
     old, new = node.signature.schema, schema_at(node.op_type, domain, version)
     if new is None or new.since_version != old.since_version:
         return True
-    # onnxruntime runs this op by its definition, which differs from opset to opset.
-    return node.is_op("MeanVarianceNormalization")
+    # Without a kernel for the type, onnxruntime runs an op's definition, but not at every opset.
+    return _is_defined(node) and any(v.dtype is not DType.FLOAT32 for v in node.operands[:1])
 
 
 def _oldest_ir_version(domain: str, version: int) -> int:
