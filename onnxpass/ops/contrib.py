@@ -35,12 +35,27 @@ def _rotary_embedding(node: Node) -> AxisRule:
 
 def _dynamic_product(node: Node) -> AxisRule:
     """One scale is worked out for all of the first operand, which ties its rows together."""
-    rows = "abcdefgh"[: max(len(shape_of(node.input(0))) - 1, 0)]
+    rows = _rows(node)
     return Equation(f"{rows}k,kn,n,n,n->{rows}n", mixed=rows, broadcasts=[2, 3])(node)
 
 
 def _integer_product(node: Node) -> AxisRule:
-    return product(node, 1, {2: "m", 3: "n", 4: "m", 5: "n", 6: "n"})
+    if shape_of(node.input(2)) in ((), (1,)):
+        return product(node, 1, {3: "n", 5: "n", 6: "n"})
+    # A scale for each row has the first operand's shape, with a 1 for the summed axis.
+    rows = _rows(node)
+    return Equation(f"{rows}k,kn,{rows}_,n,,n,n->{rows}n", broadcasts=[3, 5])(node)
+
+
+def _rows(node: Node) -> str:
+    """A letter for each axis of the first operand but the last."""
+    return "abcdefgh"[: max(len(shape_of(node.input(0))) - 1, 0)]
+
+
+def _quantized_table(node: Node) -> AxisRule:
+    if node.get("gather_axis", 0) or len(shape_of(node.input(0))) != 2:
+        raise NoRule
+    return Equation("v_,...,v_->..._", positional="v")(node)
 
 
 declare("Gelu", "QuickGelu", traits=Trait.UNARY | Trait.MASKING)
@@ -49,6 +64,7 @@ declare("BiasGelu", traits=Trait.MASKING, axes="...c,c->...c")
 declare("SkipLayerNormalization", axes="bsc,bsc,c,c,c->bsc,bs_,bs_,bsc", mixed="c")
 declare("MultiHeadAttention", axes=_multi_head_attention)
 declare("RotaryEmbedding", axes=_rotary_embedding)
+declare("GatherBlockQuantized", axes=_quantized_table, dtype=DType.FLOAT32)
 declare("MatMulNBits", axes="...k->..._")
 declare("DynamicQuantizeMatMul", traits=Trait.STEP, axes=_dynamic_product)
 declare("MatMulIntegerToFloat", axes=_integer_product, dtype=DType.FLOAT32)

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections import deque
+import bisect
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Literal
+
+import numpy as np
 
 from onnxpass.errors import RunError, UsageError
 from onnxpass.inspection.difference.alignment import pair_names
 from onnxpass.ir import order
 from onnxpass.ir.graph import Value
 from onnxpass.model import Model
-from onnxpass.runtime.compare import Tolerance
+from onnxpass.runtime.compare import Tolerance, magnitudes
 from onnxpass.runtime.contracts import Contract, Trial, Verdict
 from onnxpass.runtime.feeds import Feeds, misfit
 from onnxpass.runtime.runner import Outputs, Runner, Runtime
 from onnxpass.runtime.verify import Verification
 
 _ROUNDING = 2e-5
+_NEIGHBOURS = 4
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,6 @@ def compare_values(
     contract = _UnderOtherNames(inputs, outputs)
     try:
         trial = Trial(a, b, given or _shared_feeds(a, b, inputs))
-        b.load()
     except RunError as error:
         return ValueComparison("not compared", str(error))
     verification = Verification(contract, trial, tolerance)
@@ -64,6 +68,8 @@ def compare_values(
         before = _tensors(old, a, _renamed(case.feeds, _inverted(inputs)))
         after = _tensors(new, b, case.feeds)
         return _explained(old, old_name, verdict, before, after, pairs)
+    if verdict.status == "failed" and runtime != runtime.reference:
+        return ValueComparison("different", verdict.reason)
     if verdict.status != "verified":
         return ValueComparison("not compared", verdict.reason)
     if not any(observation.outputs for observation in verification.observations):
@@ -126,14 +132,16 @@ def _explained(
     # A difference may start smaller than it ends.
     strict = Tolerance(rtol=max(min(verdict.error / 100, 1e-3), _ROUNDING))
     differing: set[Value] = set()
+    by_shape: dict[tuple[int, ...], list[tuple[float, Any]]] = defaultdict(list)
+    for entry in sorted(((_weight(t), t) for t in after.values()), key=itemgetter(0)):
+        by_shape[np.shape(entry[1])].append(entry)
 
     def suspects(value: Value) -> Iterable[Value]:
         """What `value` is made of, unless the other model has the same values somewhere."""
         own, twin = before.get(value), after.get(pairs[value]) if value in pairs else None
         if own is not None:
-            candidates = (
-                t for t in (twin, *after.values()) if getattr(t, "shape", None) == own.shape
-            )
+            candidates = [twin, *_most_alike(by_shape[np.shape(own)], own)]
+            candidates = [t for t in candidates if t is not None]
             if any(not strict.compare(own, t).problem for t in candidates):
                 return ()
             differing.update([value] * (twin is not None))
@@ -147,3 +155,13 @@ def _explained(
         return ValueComparison("different", detail, verdict.error, name)
     detail += f"; they part for good at {first.name!r}, the result of {first.producer}"
     return ValueComparison("different", detail, verdict.error, first.name)
+
+
+def _weight(tensor: Any) -> float:
+    return float(magnitudes(tensor).sum()) if tensor.dtype.kind in "biuf" else 0.0
+
+
+def _most_alike(by_weight: Sequence[tuple[float, Any]], tensor: Any) -> list[Any]:
+    """The few tensors that may equal this one. Trying them all would take quadratic time."""
+    at = bisect.bisect(by_weight, _weight(tensor), key=itemgetter(0))
+    return [other for _, other in by_weight[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]]
