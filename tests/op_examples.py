@@ -51,7 +51,9 @@ class Example:
     def run(self, operands=None):
         """The results by slot, or None if onnxruntime refuses these operands."""
         arrays = self.operands if operands is None else operands
-        feeds = {f"i{slot}": np.array(a, order="C") for slot, a in enumerate(arrays) if a is not None}
+        feeds = {
+            f"i{slot}": np.array(a, order="C") for slot, a in enumerate(arrays) if a is not None
+        }
         try:
             results = iter(self._session.run(None, feeds))
         except Exception:
@@ -105,14 +107,21 @@ def _from_node_tests():
     seen = set()
     for case in all_cases():
         graph, arrays = case.model.graph, case.data_sets[0][0]
-        arrays = [numpy_helper.to_array(a) if isinstance(a, onnx.TensorProto) else a for a in arrays]
+        arrays = [
+            numpy_helper.to_array(a) if isinstance(a, onnx.TensorProto) else a for a in arrays
+        ]
         arrays = [np.asarray(a) if isinstance(a, np.generic | int | float) else a for a in arrays]
         if len(graph.node) != 1 or not all(map(_is_plain, arrays)) or graph.initializer:
             continue
         [node], by_name = graph.node, dict(zip((i.name for i in graph.input), arrays, strict=False))
         operands = [by_name.get(name) for name in node.input]
         # Many cases differ only in their element type.
-        forms = [None if a is None else (a.shape, a.dtype.kind in "iu", a.size < 5 and a.dtype.kind == "i" and a.tobytes()) for a in operands]
+        forms = [
+            None
+            if a is None
+            else (a.shape, a.dtype.kind in "iu", a.size < 5 and a.dtype.kind == "i" and a.tobytes())
+            for a in operands
+        ]
         if (form := (node.op_type, str(node.attribute), len(node.output), str(forms))) not in seen:
             seen.add(form)
             opsets = {entry.domain: entry.version for entry in case.model.opset_import}
@@ -120,7 +129,10 @@ def _from_node_tests():
 
 
 def _runnable(opsets):
-    return {"": 21, **{domain: min(v, _newest_opset()) if not domain else v for domain, v in opsets.items()}}
+    return {
+        "": 21,
+        **{domain: min(v, _newest_opset()) if not domain else v for domain, v in opsets.items()},
+    }
 
 
 @functools.cache
@@ -138,7 +150,9 @@ def _is_plain(array):
 
 def example(op, *operands, outputs=1, opset=21, **attributes):
     domain, _, op_type = op.rpartition(".")
-    node = helper.make_node(op_type, [], [f"o{i}" for i in range(outputs)], domain=domain, **attributes)
+    node = helper.make_node(
+        op_type, [], [f"o{i}" for i in range(outputs)], domain=domain, **attributes
+    )
     arrays = [None if a is None else np.asarray(a) for a in operands]
     opsets = {"": opset, **({domain: 3 if domain == "ai.onnx.ml" else 1} if domain else {})}
     return Example(f"{op}{attributes}{[np.shape(a) for a in operands]}", node, opsets, arrays)
@@ -179,15 +193,42 @@ def _written_out():
     yield example("GatherElements", x, integers(3, 2, 5, 2), axis=1)
     yield example("NonZero", np.float32([[0, 1], [2, 0]]))
     yield example("QuantizeLinear", x, np.float32(2), np.int8(0))
-    yield example("DequantizeLinear", integers(9, 2, 3, 4, dtype=np.int8), floats(3), integers(3, 3, dtype=np.int8), axis=-2)
-    yield example("DequantizeLinear", integers(9, 2, 4, dtype=np.int8), floats(2, 2), axis=1, block_size=2)
-    yield example("RoiAlign", floats(2, 3, 6, 6), np.float32([[0, 0, 4, 4], [1, 0, 3, 5]]), [1, 0], output_height=2, output_width=2)
+    yield example(
+        "DequantizeLinear",
+        integers(9, 2, 3, 4, dtype=np.int8),
+        floats(3),
+        integers(3, 3, dtype=np.int8),
+        axis=-2,
+    )
+    yield example(
+        "DequantizeLinear", integers(9, 2, 4, dtype=np.int8), floats(2, 2), axis=1, block_size=2
+    )
+    yield example(
+        "RoiAlign",
+        floats(2, 3, 6, 6),
+        np.float32([[0, 0, 4, 4], [1, 0, 3, 5]]),
+        [1, 0],
+        output_height=2,
+        output_width=2,
+    )
     yield example("Range", np.float32(0), np.float32(3), np.float32(1))
-    yield example("MatMulInteger", integers(9, 2, 3, 4, dtype=np.uint8), integers(9, 4, 5, dtype=np.int8), np.uint8(1), integers(3, 5, dtype=np.int8))
+    yield example(
+        "MatMulInteger",
+        integers(9, 2, 3, 4, dtype=np.uint8),
+        integers(9, 4, 5, dtype=np.int8),
+        np.uint8(1),
+        integers(3, 5, dtype=np.int8),
+    )
     for op in "Softmax", "LogSoftmax", "Hardmax":
         yield example(op, x, axis=1, opset=11)
     for op, gates in ("RNN", 1), ("GRU", 3), ("LSTM", 4):
-        weights = floats(2, 2 * gates, 4), floats(2, 2 * gates, 2), None, np.int32([2, 1, 2]), floats(2, 3, 2)
+        weights = (
+            floats(2, 2 * gates, 4),
+            floats(2, 2 * gates, 2),
+            None,
+            np.int32([2, 1, 2]),
+            floats(2, 3, 2),
+        )
         yield example(op, x, *weights, outputs=2, hidden_size=2, direction="bidirectional")
 
     ml = "ai.onnx.ml."
@@ -197,21 +238,51 @@ def _written_out():
         "nodes_truenodeids": [1, 0, 0], "nodes_falsenodeids": [2, 0, 0],
     }  # fmt: skip
     leaves = {"treeids": [0, 0], "nodeids": [1, 2], "ids": [0, 1], "weights": [1.0, 2.0]}
-    classes, targets = ({f"{kind}_{k}": v for k, v in leaves.items()} for kind in ("class", "target"))
+    classes, targets = (
+        {f"{kind}_{k}": v for k, v in leaves.items()} for kind in ("class", "target")
+    )
     weights = [1.0, 2.0, -1.0, 0.5, 0.0, 1.0]
-    yield example(ml + "TreeEnsembleClassifier", rows, outputs=2, classlabels_int64s=[0, 1, 2], **tree, **classes)
+    yield example(
+        ml + "TreeEnsembleClassifier",
+        rows,
+        outputs=2,
+        classlabels_int64s=[0, 1, 2],
+        **tree,
+        **classes,
+    )
     yield example(ml + "TreeEnsembleRegressor", rows, n_targets=2, **tree, **targets)
-    yield example(ml + "LinearClassifier", rows, outputs=2, classlabels_ints=[0, 1, 2], coefficients=weights, intercepts=[0.0] * 3)
-    yield example(ml + "LinearRegressor", rows, coefficients=weights, intercepts=[0.0] * 3, targets=3)
-    yield example(ml + "SVMClassifier", rows, outputs=2, classlabels_ints=[0, 1, 2], coefficients=weights, rho=[0.0], kernel_params=[1.0, 0.0, 1.0])
-    yield example(ml + "SVMRegressor", rows, coefficients=[1.0, 2.0], rho=[0.0], kernel_params=[1.0, 0.0, 1.0])
+    yield example(
+        ml + "LinearClassifier",
+        rows,
+        outputs=2,
+        classlabels_ints=[0, 1, 2],
+        coefficients=weights,
+        intercepts=[0.0] * 3,
+    )
+    yield example(
+        ml + "LinearRegressor", rows, coefficients=weights, intercepts=[0.0] * 3, targets=3
+    )
+    yield example(
+        ml + "SVMClassifier",
+        rows,
+        outputs=2,
+        classlabels_ints=[0, 1, 2],
+        coefficients=weights,
+        rho=[0.0],
+        kernel_params=[1.0, 0.0, 1.0],
+    )
+    yield example(
+        ml + "SVMRegressor", rows, coefficients=[1.0, 2.0], rho=[0.0], kernel_params=[1.0, 0.0, 1.0]
+    )
     yield example(ml + "Scaler", rows, offset=[1.0, 2.0], scale=[3.0, 4.0])
     yield example(ml + "Imputer", rows, imputed_value_floats=[5.0, 6.0], replaced_value_float=0.0)
     yield example(ml + "Normalizer", rows, norm="L2")
     yield example(ml + "OneHotEncoder", np.abs(rows), cats_int64s=[0, 1, 2], zeros=1)
     yield example(ml + "FeatureVectorizer", rows, floats(3, 4), inputdimensions=[2, 4])
     yield example(ml + "ArrayFeatureExtractor", x, [3, 0])
-    yield example(ml + "CategoryMapper", integers(2, 3, 2), cats_int64s=[0, 1], cats_strings=["a", "b"])
+    yield example(
+        ml + "CategoryMapper", integers(2, 3, 2), cats_int64s=[0, 1], cats_strings=["a", "b"]
+    )
     yield example(ml + "LabelEncoder", rows, keys_floats=[0.0, 1.0], values_int64s=[3, 4])
     yield example(ml + "ZipMap", rows, classlabels_int64s=[0, 1])
 
@@ -223,15 +294,49 @@ def _written_out():
     yield example("SimplifiedLayerNormalization", x, floats(4), axis=-1)
     yield example(ms + "SkipLayerNormalization", x, -x[::-1], floats(4), floats(4))
     for causal, mask in itertools.product((0, 1), (None, floats(1, 2, 3, 5))):
-        yield example(ms + "MultiHeadAttention", x, floats(2, 5, 4), floats(2, 5, 4)[::-1], None, None, mask, num_heads=2, unidirectional=causal)
+        yield example(
+            ms + "MultiHeadAttention",
+            x,
+            floats(2, 5, 4),
+            floats(2, 5, 4)[::-1],
+            None,
+            None,
+            mask,
+            num_heads=2,
+            unidirectional=causal,
+        )
     for heads in x, floats(2, 5, 3, 4):
         yield example(ms + "RotaryEmbedding", heads, integers(9, 2, 3), floats(9, 2), -floats(9, 2))
     left, right = integers(200, 2, 3, 4, dtype=np.uint8), integers(100, 4, 5, dtype=np.int8)
     for scale in one, np.abs(floats(2, 3, 1)):
-        yield example(ms + "MatMulIntegerToFloat", left, right, scale, floats(5), np.uint8([3]), None, floats(5))
+        yield example(
+            ms + "MatMulIntegerToFloat",
+            left,
+            right,
+            scale,
+            floats(5),
+            np.uint8([3]),
+            None,
+            floats(5),
+        )
     yield example(ms + "DynamicQuantizeMatMul", x, right, floats(5), None, floats(5))
-    yield example(ms + "MatMulNBits", floats(2, 3, 32), integers(255, 5, 1, 16, dtype=np.uint8), floats(5), K=32, N=5, bits=4, block_size=32)
-    yield example(ms + "GatherBlockQuantized", integers(255, 9, 16, dtype=np.uint8), integers(9, 2, 3), floats(9, 1), block_size=32)
+    yield example(
+        ms + "MatMulNBits",
+        floats(2, 3, 32),
+        integers(255, 5, 1, 16, dtype=np.uint8),
+        floats(5),
+        K=32,
+        N=5,
+        bits=4,
+        block_size=32,
+    )
+    yield example(
+        ms + "GatherBlockQuantized",
+        integers(255, 9, 16, dtype=np.uint8),
+        integers(9, 2, 3),
+        floats(9, 1),
+        block_size=32,
+    )
 
 
 def _generated():
@@ -242,16 +347,28 @@ def _generated():
 def _window(rng):
     rank = rng.choice([1, 2])
     x, kernel = floats(2, 4, *rng.choices(range(1, 10), k=rank)), rng.choices([1, 2, 3], k=rank)
-    settings = {"strides": rng.choices([1, 2, 3], k=rank), "dilations": rng.choices([1, 1, 2], k=rank)}
+    settings = {
+        "strides": rng.choices([1, 2, 3], k=rank),
+        "dilations": rng.choices([1, 1, 2], k=rank),
+    }
     if rng.random() < 0.5:
         settings["auto_pad"] = rng.choice(["SAME_UPPER", "SAME_LOWER", "VALID"])
     else:
         settings["pads"] = [rng.randrange(size) for size in kernel * 2]
     for op in "MaxPool", "AveragePool", "LpPool":
-        yield example(op, x, kernel_shape=kernel, ceil_mode=rng.randrange(2), opset=rng.choice([19, 22]), **settings)
+        yield example(
+            op,
+            x,
+            kernel_shape=kernel,
+            ceil_mode=rng.randrange(2),
+            opset=rng.choice([19, 22]),
+            **settings,
+        )
     group = rng.choice([1, 2, 4])
     yield example("Conv", x, floats(8, 4 // group, *kernel), floats(8), group=group, **settings)
-    yield example("ConvTranspose", x, floats(4, 3, *kernel), floats(3 * group), group=group, **settings)
+    yield example(
+        "ConvTranspose", x, floats(4, 3, *kernel), floats(3 * group), group=group, **settings
+    )
 
 
 def _einsum(rng):
@@ -261,25 +378,66 @@ def _einsum(rng):
     dots = rng.choice(["", "..."])
     equation = ",".join(dots + term for term in terms) + rng.choice(["", f"->{dots}{result}"])
     sizes = dict(zip("abcd", (2, 3, 4, 5), strict=True))
-    shapes = [[rng.choice([1, 6])] * len(dots[:1]) + [rng.choice([sizes[c]] * 5 + [1]) for c in term] for term in terms]
+    shapes = [
+        [rng.choice([1, 6])] * len(dots[:1]) + [rng.choice([sizes[c]] * 5 + [1]) for c in term]
+        for term in terms
+    ]
     yield example("Einsum", *(floats(*shape) for shape in shapes), equation=equation)
 
 
 def _slice(rng):
     x, axes = floats(3, 4, 5), [axis - rng.choice([0, 3]) for axis in rng.sample(range(3), 2)]
     bounds = [0, 0, 1, -1, -2, 9, -9, 2**63 - 1, -(2**63)]
-    yield example("Slice", x, rng.choices(bounds, k=2), rng.choices(bounds, k=2), axes, rng.choices([1, 1, 2, -1], k=2))
-    yield example("Pad", x, rng.choices([0, 0, 1, -1], k=4), None, axes, mode=rng.choice(["constant", "edge", "reflect"]))
-    yield example(rng.choice(["ReduceSum", "ReduceMax"]), x, axes[: rng.randrange(3)] or np.int64([]), keepdims=rng.randrange(2))
+    yield example(
+        "Slice",
+        x,
+        rng.choices(bounds, k=2),
+        rng.choices(bounds, k=2),
+        axes,
+        rng.choices([1, 1, 2, -1], k=2),
+    )
+    yield example(
+        "Pad",
+        x,
+        rng.choices([0, 0, 1, -1], k=4),
+        None,
+        axes,
+        mode=rng.choice(["constant", "edge", "reflect"]),
+    )
+    yield example(
+        rng.choice(["ReduceSum", "ReduceMax"]),
+        x,
+        axes[: rng.randrange(3)] or np.int64([]),
+        keepdims=rng.randrange(2),
+    )
     yield example("CumSum", x, axes[0], reverse=rng.randrange(2))
     yield example("TopK", x, [2], axis=axes[0], outputs=2)
 
 
 def _resize(rng):
     x = floats(2, 3, 4, 5)
-    modes = ["half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel", "half_pixel_symmetric"]
-    settings = {"mode": rng.choice(["nearest", "linear"]), "coordinate_transformation_mode": rng.choice(modes)}
+    modes = [
+        "half_pixel",
+        "asymmetric",
+        "align_corners",
+        "pytorch_half_pixel",
+        "half_pixel_symmetric",
+    ]
+    settings = {
+        "mode": rng.choice(["nearest", "linear"]),
+        "coordinate_transformation_mode": rng.choice(modes),
+    }
     if rng.random() < 0.5:
-        yield example("Resize", x, None, np.float32([1, 1, *rng.choices([1, 2, 0.6, 1.1], k=2)]), **settings)
+        yield example(
+            "Resize", x, None, np.float32([1, 1, *rng.choices([1, 2, 0.6, 1.1], k=2)]), **settings
+        )
     else:
-        yield example("Resize", x, None, None, [2, rng.choice([4, 7]), rng.choice([5, 2])], axes=[0, -2, 3], **settings)
+        yield example(
+            "Resize",
+            x,
+            None,
+            None,
+            [2, rng.choice([4, 7]), rng.choice([5, 2])],
+            axes=[0, -2, 3],
+            **settings,
+        )

@@ -97,8 +97,9 @@ class Judge:
         may_be_random = self._original.may_be_random or candidate.may_be_random
         if not may_be_random or _kind(expected) != _kind(actual):
             return False
-        keeps_shape = compare(expected, actual).same_type
-        repeats = (run.expect(self._original)[name] for _ in range(_RANDOMNESS_TRIES))
+        found = compare(expected, actual)
+        keeps_shape, tries = found.same_type, _RANDOMNESS_TRIES if found.problem else 0
+        repeats = (run.expect(self._original)[name] for _ in range(tries))
         changes = (compare(expected, repeat) for repeat in repeats)
         if not any(change.problem and (keeps_shape or not change.same_type) for change in changes):
             return False

@@ -144,23 +144,30 @@ def _is_computed(value: Value) -> bool:
 def _add_jitter(graph: Graph, always: set[Value]) -> None:
     nodes = [node for node in graph.walk() if not ops.has(node, ops.Trait.MOVING)]
     # The operands of a long sum show how its terms cancel, which its result no longer does.
-    summed = {node.operands[0]: node for node in nodes if _sums_learned_terms(node)}
+    summed = {node.operands[0] for node in nodes if _sums_learned_terms(node)}
     values = dict.fromkeys([*graph.inputs, *(value for node in nodes for value in node.results)])
     candidates = [value for value in values if _is_computed(value)]
     # Errors add in squares, so a few larger ones stand for many.
     stride = len(candidates) // _MOST_JITTERED + 1
     chosen = dict.fromkeys([*candidates[::stride], *(v for v in candidates if v in always)])
+    # Rewiring makes inference start over, so all that needs it comes first.
+    rewirings = []
     for seed, value in enumerate(chosen):
-        b, uses = Builder(value.graph), value.uses
-        size = _JITTER[value.dtype] * math.sqrt(stride)
-        draws = b.RandomUniformLike(value, low=-1.0, high=1.0, seed=float(seed))
-        if not (value in summed and len(uses) == 1):
-            draws = b.Mul(draws, b.Ceil(b.Sub(b.Ceil(value), value)))
-        # A huge fill must not overflow, nor infinity become NaN.
-        moved = b.Mul(value, b.Add(b.Mul(draws, size), 1.0))
-        if b.opset >= 9:
-            moved = b.Where(b.IsNaN(moved), value, moved)
+        uses, size = value.uses, _JITTER[value.dtype] * math.sqrt(stride)
+        spares_whole = value not in summed or len(uses) > 1
+        rewirings.append((value, _jittered(value, size, seed, spares_whole), uses))
+    for value, moved, uses in rewirings:
         value.replace_uses(moved, uses)
+
+
+def _jittered(value: Value, size: float, seed: int, spares_whole: bool) -> Value:
+    b, number = Builder(value.graph), value.dtype.numpy.type
+    draws = b.RandomUniformLike(value, low=-size, high=size, seed=float(seed))
+    if spares_whole:
+        draws = b.Mul(draws, b.Ceil(b.Sub(b.Ceil(value), value)))
+    moved = b.Mul(value, b.Add(draws, number(1)))
+    # Infinity would have become NaN.
+    return b.Where(b.IsNaN(moved), value, moved) if spares_whole and b.opset >= 9 else moved
 
 
 def _sums_learned_terms(node: Node) -> bool:

@@ -73,7 +73,7 @@ class Coverage:
         roots = {output.name: output.value for output in graph.outputs}
         whole = Part(graph.nodes, list(graph.inputs), list(roots.values()))
         types = {value.name: type_from_proto(value.declared) for value in graph.inputs}
-        verdict = self._observe(whole, types, roots, self._whole, self._after)
+        verdict = self._observe(whole, types, roots, self._whole, self._after, self._is_edit)
         attempts = itertools.chain(
             self._attempts(self._is_barrier, tight=False),
             self._attempts(lambda _: True, tight=False),
@@ -110,15 +110,17 @@ class Coverage:
         roots: Mapping[str, Value],
         verification: Verification,
         runner: Runner,
+        is_last: bool,
     ) -> Verdict:
         """Strike off what the runs of a part have reached, and look for inputs that reach more."""
         survey = Survey(part, types, roots, self.pending, self._runtime, self._is_trusted)
         verdict, observations = Verdict("verified"), verification.observations
         for observation in list(observations):
             self._strike(survey.reached(observation))
-        compared = frozenset(roots) if observations else frozenset[str]()
-        base = observations[0].feeds if observations else {}
-        explorations = runner.generator.explorations(base) if observations else iter(())
+        # Where some changes have to be compared alone anyway, that is the quicker way for all.
+        may_explore = observations and (is_last or survey.hopeful.issuperset(self.pending))
+        explorations = runner.generator.explorations(observations[0].feeds) if may_explore else ()
+        compared = frozenset(roots)
         for feeds in itertools.islice(explorations, _MOST_EXPLORATIONS):
             if survey.hopeful.isdisjoint(self.pending) or verdict.status == "failed":
                 break
@@ -209,7 +211,7 @@ class Coverage:
             self._strike(
                 [use for pair in pairs for use in self._seen_uses(pair, verification, roots)]
             )
-            verdict += self._observe(new, feeds.types, roots, verification, after)
+            verdict += self._observe(new, feeds.types, roots, verification, after, tight)
             if verdict.status == "verified":
                 notes = ("some changes were compared alone",) if len(self.pending) < count else ()
                 return Verdict("verified", verdict.error, notes=notes, runs=verdict.runs)

@@ -8,6 +8,8 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from onnxpass import dims, ops
 from onnxpass.dims import Dim
 from onnxpass.errors import RunError
@@ -69,7 +71,8 @@ class Part:
         graph.set_inputs([own.get(name) or graph.add_input(name) for name in inputs])
         for value in graph.inputs:
             value.declare(inputs[value.name])
-        for node in [node for node in graph.walk() if ops.has(node, ops.Trait.RANDOM)]:
+        nodes = (node for scope in graph.scopes() for node in scope.unordered_nodes)
+        for node in [node for node in nodes if ops.has(node, ops.Trait.RANDOM)]:
             _make_repeatable(node)
         return model
 
@@ -156,16 +159,17 @@ def _make_repeatable(node: Node) -> None:
     """Put numbers that only look random in place of a uniform or normal draw."""
     if not node.op_type.startswith("Random") or node.graph.opsets[""] < 9:
         return
-    b, old = Builder(node.graph), node.output
+    b, old, number = Builder(node.graph), node.output, np.float32
     shape = b.Shape(node.operands[0]) if node.operands else b.constant(list(node.get("shape")))
-    ones = b.ConstantOfShape(b.Reshape(b.ReduceProd(shape, keepdims=0), [1]), value=[True])
-    places = b.Cast(b.NonZero(ones), to=DType.FLOAT32)
+    count = b.Reshape(b.ReduceProd(shape, keepdims=0), np.array([1]))
+    places = b.Cast(b.NonZero(b.ConstantOfShape(count, value=[True])), to=DType.FLOAT32)
     phase = zlib.crc32(old.name.encode(errors="surrogateescape")) % 1000
-    draws = b.Reshape(b.Sin(b.Add(b.Mul(places, 12.9898), float(phase))), shape)
+    draws = b.Reshape(b.Sin(b.Add(b.Mul(places, number(12.9898)), number(phase))), shape)
     if "Uniform" in node.op_type:
         low, high = node.get("low"), node.get("high")
-        draws = b.Add(b.Mul(draws, 0.499 * (high - low)), (low + high) / 2)
+        spread, centre = 0.499 * (high - low), (low + high) / 2
     else:
-        draws = b.Add(b.Mul(draws, node.get("scale")), node.get("mean"))
-    old.replace_uses(b.Cast(draws, to=old.dtype or DType.FLOAT32))
+        spread, centre = node.get("scale"), node.get("mean")
+    draws = b.Add(b.Mul(draws, number(spread)), number(centre))
+    old.replace_uses(b.Cast(draws, to=node.get("dtype") or old.dtype or DType.FLOAT32))
     remove_if_unused([old])

@@ -18,7 +18,11 @@ def _table_as_it_was():
 
 
 def node_of(inputs, call):
-    return parse_model(f"g ({inputs}) => (float[?] y) {{ r = {call}  y = Shape(r) }}").value("r").producer
+    return (
+        parse_model(f"g ({inputs}) => (float[?] y) {{ r = {call}  y = Shape(r) }}")
+        .value("r")
+        .producer
+    )
 
 
 def test_an_equation_gives_the_axes_and_the_type():
@@ -27,7 +31,11 @@ def test_an_equation_gives_the_axes_and_the_type():
     assert str(node.output.type) == "float32[B, S, 8]"
     assert [ops.source_axes(node, axis) for axis in range(3)] == [{0: 0}, {0: 1}, None]
     channels = ops.axis_rule(node).of_operand(1, 0)
-    assert (channels.places, channels.operands, channels.results) == (Places.MIXED, {0: 2, 1: 0}, {0: 2})
+    assert (channels.places, channels.operands, channels.results) == (
+        Places.MIXED,
+        {0: 2, 1: 0},
+        {0: 2},
+    )
 
 
 def test_sizes_that_an_equation_ties_together_are_checked():
@@ -46,17 +54,29 @@ def test_an_elementwise_op_needs_only_its_trait():
 
 def test_nothing_is_known_of_an_op_that_is_not_declared():
     node = node_of("float[B, 8] x", "acme.Relu(x)")
-    assert (ops.axis_rule(node), ops.has(node, Trait.ELEMENTWISE), node.output.shape) == (None, False, None)
+    assert (ops.axis_rule(node), ops.has(node, Trait.ELEMENTWISE), node.output.shape) == (
+        None,
+        False,
+        None,
+    )
 
 
-@pytest.mark.parametrize(("axes", "mixed"), [("ab", ""), ("a->b->c", ""), ("a1->a", ""), ("a->a", "z")])
+@pytest.mark.parametrize(
+    ("axes", "mixed"), [("ab", ""), ("a->b->c", ""), ("a1->a", ""), ("a->a", "z")]
+)
 def test_a_bad_equation_is_refused(axes, mixed):
     with pytest.raises(UsageError, match="equation"):
         ops.declare("Bad", domain="acme", axes=axes, mixed=mixed)
 
 
 @pytest.mark.parametrize("error", [KeyError, ValueError, ZeroDivisionError])
-@pytest.mark.parametrize("call", ["r = broken.Op(x)", "r = If(c) <then_branch = t () => (float[2] a) { a = broken.Op(x) }, else_branch = e () => (float[2] b) { b = Neg(x) }>"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "r = broken.Op(x)",
+        "r = If(c) <then_branch = t () => (float[2] a) { a = broken.Op(x) }, else_branch = e () => (float[2] b) { b = Neg(x) }>",
+    ],
+)
 def test_an_error_in_an_inference_function_is_not_swallowed(error, call):
     @infers("Op", domain="broken")
     def infer(site):

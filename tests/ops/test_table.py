@@ -33,7 +33,9 @@ def agree(a, b):
     if a.shape != b.shape or a.dtype.kind != "f":
         return np.array_equal(a, b)
     slack = 4e-3 if a.dtype == np.float16 else 2e-5
-    return np.allclose(a, b, slack, slack * np.abs(a[np.isfinite(a)]).max(initial=1), equal_nan=True)
+    return np.allclose(
+        a, b, slack, slack * np.abs(a[np.isfinite(a)]).max(initial=1), equal_nan=True
+    )
 
 
 def replaced(operands, changes):
@@ -52,13 +54,18 @@ def another(array, seed):
 def at_other_sizes(example):
     """The operands, and the same with one size made 1 or 0 wherever it occurs, or in one of them."""
     yield example.operands
-    data = {s: a for s, a in enumerate(example.operands) if a is not None and not example.is_setting(s)}
+    data = {
+        s: a for s, a in enumerate(example.operands) if a is not None and not example.is_setting(s)
+    }
     sizes = sorted({size for array in data.values() for size in array.shape})
     for old, new, slots in itertools.product(sizes, (1, 0), dict.fromkeys([tuple(data), (0,)])):
-        cuts = {s: data[s][(*(slice(new if n == old else None) for n in data[s].shape), ...)] for s in slots if s in data}
+        cuts = {
+            s: data[s][(*(slice(new if n == old else None) for n in data[s].shape), ...)]
+            for s in slots
+            if s in data
+        }
         if new or example.node.op_type not in CRASHES_WHEN_EMPTY:
             yield replaced(example.operands, cuts)
-
 
 
 def test_inferred_shapes_are_those_of_the_run(examples):
@@ -69,7 +76,11 @@ def test_inferred_shapes_are_those_of_the_run(examples):
             # onnxruntime lets some invalid nodes by, such as a Concat of misshapen empty tensors.
             if ops.fault(concrete) or (results := example.run(operands)) is None:
                 continue
-            sizes = {f"i{s}_{a}": n for s, array in enumerate(operands) for a, n in enumerate(np.shape(array))}
+            sizes = {
+                f"i{s}_{a}": n
+                for s, array in enumerate(operands)
+                for a, n in enumerate(np.shape(array))
+            }
             for node in concrete, *symbolic:
                 for value, result in zip(node.outputs, results, strict=True):
                     if isinstance(result, np.ndarray) and isinstance(value.type, TensorType):
@@ -119,7 +130,9 @@ def test_independent_places_give_the_same_one_at_a_time(examples):
     for example in examples:
         if ops.has(example.lifted(), Trait.RANDOM):
             continue
-        for axis in (a for rule in rules_of(example) for a in rule if a.places is Places.INDEPENDENT):
+        for axis in (
+            a for rule in rules_of(example) for a in rule if a.places is Places.INDEPENDENT
+        ):
             assert not axis.resized
             (check_by_reordering if axis.stated else check_by_running_apart)(example, axis)
 
@@ -134,8 +147,16 @@ def check_by_running_apart(example, axis):
             picked = {}
             for slot, own in axis.operands.items():
                 array = example.operands[slot]
-                array = np.take(array, [place if slot in spread else 0], own, mode="wrap") if array.shape[own] else None
-                picked[slot] = another(array, place) if slot == 0 and slot in spread and array is not None else array
+                array = (
+                    np.take(array, [place if slot in spread else 0], own, mode="wrap")
+                    if array.shape[own]
+                    else None
+                )
+                picked[slot] = (
+                    another(array, place)
+                    if slot == 0 and slot in spread and array is not None
+                    else array
+                )
             parts.append(replaced(example.operands, picked))
         if any(parts[0][slot] is None for slot in axis.operands):
             return
@@ -147,7 +168,9 @@ def check_by_running_apart(example, axis):
             assert axis.broadcasts, where
             continue
         for slot, own in axis.results.items():
-            assert agree(whole[slot], np.concatenate([results[slot] for results in alone], own)), where
+            assert agree(whole[slot], np.concatenate([results[slot] for results in alone], own)), (
+                where
+            )
 
 
 def check_by_reordering(example, axis):
@@ -197,7 +220,9 @@ def test_moving_ops_only_copy(examples):
     for example in having(examples, Trait.MOVING):
         node, results = example.lifted(), example.run()
         data = np.concatenate([example.operands[slot].ravel() for slot in ops.data_slots(node)])
-        assert all(set(result.ravel().tolist()) <= set(data.tolist()) for result in tensors(results))
+        assert all(
+            set(result.ravel().tolist()) <= set(data.tolist()) for result in tensors(results)
+        )
         assert not ops.has(node, Trait.RESHAPING) or agree(results[0].ravel(), data)
 
 
@@ -205,13 +230,17 @@ def test_reducing_and_softmax_ops_mix_the_axes_that_they_name(examples):
     for example in having(examples, Trait.REDUCING | Trait.SOFTMAX):
         node, x = example.lifted(), example.operands[0]
         axes = [node.get("axis")] if ops.has(node, Trait.SOFTMAX) else node.get("axes") or ()
-        assert all(ops.axis_rule(node).of_operand(0, a % x.ndim).places is Places.MIXED for a in axes)
+        assert all(
+            ops.axis_rule(node).of_operand(0, a % x.ndim).places is Places.MIXED for a in axes
+        )
         assert ops.has(node, Trait.REDUCING) or example.run()[0].shape == x.shape
 
 
 def float_slots(example):
     slots = (s for s, a in enumerate(example.operands) if a is not None and a.dtype in ("f4", "f8"))
-    return [slot for slot in slots if not example.is_setting(slot) or example.node.op_type == "Range"]
+    return [
+        slot for slot in slots if not example.is_setting(slot) or example.node.op_type == "Range"
+    ]
 
 
 def data_slots(example):
@@ -223,7 +252,10 @@ def round_operands(example):
     """Operands made of whole numbers, halves and zeros, where steps and singularities lie."""
     slots = float_slots(example)
     for step in 1, 0.5, 0.05:
-        yield replaced(example.operands, {s: np.asarray(np.round(example.operands[s] / step) * step) for s in slots})
+        yield replaced(
+            example.operands,
+            {s: np.asarray(np.round(example.operands[s] / step) * step) for s in slots},
+        )
     for slot, number in itertools.product(data_slots(example), (0, 1, 0.5, 1.5)):
         yield replaced(example.operands, {slot: np.full_like(example.operands[slot], number)})
 
@@ -259,11 +291,19 @@ def test_masking_ops_can_ignore_an_operand(examples):
     def ignores(example):
         slots = float_slots(example)
         for slot, number, other in itertools.product(slots, (-200, 200), (None, 0)):
-            operands = replaced(example.operands, {s: np.zeros_like(example.operands[s]) for s in slots if other == 0})
+            operands = replaced(
+                example.operands,
+                {s: np.zeros_like(example.operands[s]) for s in slots if other == 0},
+            )
             if example.operands[0].dtype == bool:
                 operands[0] = np.zeros_like(operands[0])
             values = number * (1 + np.arange(operands[slot].size)).reshape(operands[slot].shape)
-            near, far = (example.run(replaced(operands, {slot: np.asarray(values * k, operands[slot].dtype)})) for k in (1, 2))
+            near, far = (
+                example.run(
+                    replaced(operands, {slot: np.asarray(values * k, operands[slot].dtype)})
+                )
+                for k in (1, 2)
+            )
             if near and np.allclose(near[0], far[0], 0, 1e-6):
                 return True
         return False
@@ -274,8 +314,19 @@ def test_masking_ops_can_ignore_an_operand(examples):
 
 def test_just_the_data_dependent_ops_change_their_sizes_with_the_data(examples):
     def changes(example):
-        slots = [s for s, a in enumerate(example.operands) if a is not None and (a.dtype == bool or not example.is_setting(s))]
-        runs = [example.run(replaced(example.operands, {s: np.zeros_like(example.operands[s])})) for s in slots if example.operands[s].dtype.kind in "fb"]
-        return len({str(list(map(np.shape, tensors(run)))) for run in [example.run(), *runs] if run}) > 1
+        slots = [
+            s
+            for s, a in enumerate(example.operands)
+            if a is not None and (a.dtype == bool or not example.is_setting(s))
+        ]
+        runs = [
+            example.run(replaced(example.operands, {s: np.zeros_like(example.operands[s])}))
+            for s in slots
+            if example.operands[s].dtype.kind in "fb"
+        ]
+        return (
+            len({str(list(map(np.shape, tensors(run)))) for run in [example.run(), *runs] if run})
+            > 1
+        )
 
     assert any(map(changes, examples)) == bool(having(examples, Trait.DATA_DEPENDENT))

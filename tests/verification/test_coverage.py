@@ -52,7 +52,9 @@ def test_other_inputs_are_tried_first():
 
 
 def test_a_change_whose_operand_is_always_empty_is_compared_on_generated_tensors():
-    text = model_text("keep = Greater(x, high)  m = Neg(x)  c = Compress(m, keep)  s = Mul(c, k)  y = Neg(s)")
+    text = model_text(
+        "keep = Greater(x, high)  m = Neg(x)  c = Compress(m, keep)  s = Mul(c, k)  y = Neg(s)"
+    )
     assert verdict_of(text, SwapOp("Mul", "Add")).status == "failed"
     assert verdict_of(text, as_division("s")).status == "verified"
 
@@ -87,7 +89,10 @@ def test_a_default_input_is_also_overridden():
 
 def test_feeds_of_zeros_are_not_enough():
     text = "g (float[4] x) => (float[4] y) <float k = {2}> { y = Mul(x, k) }"
-    assert verdict_of(text, SwapOp("Mul", "Div"), feeds={"x": np.zeros(4, np.float32)}).status == "failed"
+    assert (
+        verdict_of(text, SwapOp("Mul", "Div"), feeds={"x": np.zeros(4, np.float32)}).status
+        == "failed"
+    )
 
 
 def test_a_mask_gets_holes_that_the_users_feeds_lack():

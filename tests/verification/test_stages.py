@@ -25,7 +25,9 @@ from wrong_passes import SwapOp, verdict_of
 
 (x,) = variables("x")
 
-CHAIN = "g (float[N, 16] x) => (float[N, 16] y) { a = Identity(x)  b = Erf(a)  c = Neg(b)  y = Sin(c) }"
+CHAIN = (
+    "g (float[N, 16] x) => (float[N, 16] y) { a = Identity(x)  b = Erf(a)  c = Neg(b)  y = Sin(c) }"
+)
 SAMPLES = [{"x": np.random.default_rng(i).standard_normal((8, 16), np.float32)} for i in range(4)]
 
 
@@ -85,7 +87,10 @@ class OnNewFeeds(Contract):
 def test_an_edit_that_leaves_an_invalid_graph_fails_and_a_custom_op_does_not():
     text = "g (float[N, 3, 8, 6] x) => (float[N, 1, 8, 6] y) <float[1, 3, 1, 1] w = {1, 2, 3}> { y = Conv(x, w) }"
     verdict = verdict_of(text, Before("Transpose"))
-    assert (verdict.status, verdict.reason) == ("failed", "Conv 'y' is invalid: its weights take 3 channels, not 8")
+    assert (verdict.status, verdict.reason) == (
+        "failed",
+        "Conv 'y' is invalid: its weights take 3 channels, not 8",
+    )
     assert verdict_of(text, Before("Magic", "vendor")).status == "unverified"
 
 
@@ -94,7 +99,10 @@ def test_a_hand_edit_is_not_laid_to_a_rule(order):
     @dataclass(frozen=True)
     class Both(Pass):
         def run(self, model, context):
-            steps = [lambda: SwapOp("Neg", "Abs").run(model, context), lambda: context.apply([drop_identity])]
+            steps = [
+                lambda: SwapOp("Neg", "Abs").run(model, context),
+                lambda: context.apply([drop_identity]),
+            ]
             for step in steps[::order]:
                 step()
 
@@ -123,7 +131,9 @@ class Shrink(Edit):
 
     def apply(self, model, context):
         value = model.graph.outputs[0].value
-        value.replace_uses(Builder(model).Mul(value, 0.97), [use for use in value.uses if use.node.is_return])
+        value.replace_uses(
+            Builder(model).Mul(value, 0.97), [use for use in value.uses if use.node.is_return]
+        )
         contract = Contract()
         contract.criterion = ErrorBudget(0.05)
         return contract
@@ -131,11 +141,16 @@ class Shrink(Edit):
 
 def test_lossy_stages_are_judged_together_against_the_last_exact_model():
     assert verdict_of(CHAIN, [Shrink()], feeds=SAMPLES).status == "verified"
-    assert verdict_of(CHAIN, [Shrink(), "eliminate_no_ops", Shrink()], feeds=SAMPLES).status == "failed"
+    assert (
+        verdict_of(CHAIN, [Shrink(), "eliminate_no_ops", Shrink()], feeds=SAMPLES).status
+        == "failed"
+    )
 
 
 def test_feeds_that_contradict_a_dim_name_lift_the_assumption():
-    model = parse_model("g (float[n] a, float[n] b) => (int64[1] y) { p = Shape(a)  q = Shape(b)  y = Sub(p, q) }")
+    model = parse_model(
+        "g (float[n] a, float[n] b) => (int64[1] y) { p = Shape(a)  q = Shape(b)  y = Sub(p, q) }"
+    )
     feeds = {"a": np.ones(5, np.float32), "b": np.ones(2, np.float32)}
     assert onnxpass.run(model, "optimize", feeds=feeds).verdict.status == "verified"
     assert onnxpass.Runner(model).run(feeds)["y"].tolist() == [3]

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Literal
 
 import onnx
 
 from onnxpass import dims
-from onnxpass.errors import did_you_mean
+from onnxpass.errors import OnnxpassError, did_you_mean
+from onnxpass.excerpts import excerpt
 from onnxpass.inspection.faults.fault import EXPORT_AGAIN, Fault
 from onnxpass.ir.graph import Node, Value
 from onnxpass.ir.types import TensorType, Type, type_from_proto, types_conflict
 from onnxpass.model import Model
 from onnxpass.ops import validity
+from onnxpass.runtime.runner import Runner
 
 _INSERT_CASTS = "`onnxpass insert-casts IN -o OUT` (the pass insert_casts) adds the Casts."
 _INFER_SHAPES = "`onnxpass infer-shapes IN -o OUT` (the pass infer_shapes) states it anew."
@@ -85,6 +88,16 @@ def _invalid(node: Node) -> Fault | None:
     if problem := validity.dtype_fault(node):
         return Fault("dtype", str(node), problem, _INSERT_CASTS)
     if problem := validity.schema_fault(node) or validity.size_fault(node):
+        # onnx's inference refuses some nodes that onnxruntime takes, such as an STFT of a matrix.
+        severity: Literal["error", "warning"] = "warning" if _runs(node) else "error"
         given = ", ".join(f"{value.name!r}: {value.type}" for value in node.operands[:4])
-        return Fault("invalid", str(node), problem, f"Its inputs are ({given}). {EXPORT_AGAIN}")
+        fix = f"Its inputs are ({given}). {EXPORT_AGAIN}"
+        return Fault("invalid", str(node), problem, fix, severity)
     return None
+
+
+def _runs(node: Node) -> bool:
+    try:
+        return bool(Runner(excerpt([node])).usable_feeds(count=1))
+    except OnnxpassError:
+        return False

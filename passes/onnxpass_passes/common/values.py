@@ -1,4 +1,4 @@
-"""Families of ops, and small questions about values, that several passes share."""
+"""Small questions about values and nodes that several passes share."""
 
 from __future__ import annotations
 
@@ -6,39 +6,8 @@ import numpy as np
 
 from onnxpass import DType, Node, Shape, Value, dims
 
-UNARY = frozenset(
-    """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Clip Cos Cosh Elu Erf Exp
-    Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu
-    Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
-    """.split()  # noqa: SIM905
-)
-"""Each element of the result comes from that of the first operand. Other operands are scalars."""
-
-BROADCASTING = frozenset(
-    """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less
-    LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Where Xor""".split()  # noqa: SIM905
-)
-ELEMENTWISE = UNARY | BROADCASTING
-RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
-REDUCTIONS = (
-    *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean"),
-    *("ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare"),
-)
-SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")
-
 END = 2**63 - 1
 """The end of a Slice that goes to the end."""
-
-
-def is_elementwise(node: Node) -> bool:
-    """Whether `node` works element by element, and broadcasts as numpy does."""
-    is_modern = node.graph.opsets.get("", 0) >= 8
-    return is_modern and node.op_type in ELEMENTWISE and not (node.domain or node.has_references)
-
-
-def data_slots(node: Node) -> range:
-    """The slots of an elementwise node whose operands are broadcast against each other."""
-    return range(1 if node.op_type in UNARY else node.input_count)
 
 
 def producer(value: Value | None, *op_types: str) -> Node | None:
