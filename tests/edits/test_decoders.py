@@ -55,6 +55,13 @@ def test_the_inputs_of_a_switch_suit_both_models():
     assert outputs(model, x=[[1, 2]], k=[0, 0, 0], flag=[True]) == {"y": [[3, 6]], "extra": []}
 
 
+def test_the_branches_of_a_switch_may_differ_in_shape_at_any_opset():
+    first = parse_model("g (float[2] x) => (float[2] y) { y = Neg(x) }", opset=9)
+    second = parse_model("g (float[2] x) => (float[1] y) { y = ReduceSum(x) }", opset=10)
+    model = edited(first, Merge([second], switch="flag"))
+    assert [outputs(model, x=[1, 2], flag=[flag])["y"] for flag in (0, 1)] == [[-1, -2], [3]]
+
+
 @pytest.mark.parametrize(
     ("other", "options", "message"),
     [

@@ -44,6 +44,8 @@ from onnxpass_passes.edit.interface.rename import rename_dims
 from onnxpass_passes.edit.structure.switch import EitherModel, join_by_switch
 from onnxpass_passes.legalize import ConvertOpset
 
+_IF_OF_ANY_SHAPES = 11
+
 
 @dataclass(frozen=True)
 class Merge(Edit):
@@ -79,6 +81,8 @@ class Merge(Edit):
         other, label = _loaded(self.models[0], 2)
         context.accept_feeds_of(other)
         contract = EitherModel(Runner(other, context.runtime.reference), self.switch)
+        if other.opset < _IF_OF_ANY_SHAPES:
+            require_opset(model, context, _IF_OF_ANY_SHAPES, "an older If needs equal shapes")
         _align(model, other, context, label)
         join_by_switch(model, other, context, self.switch, label)
         _keep_notes(model, other, 2)
