@@ -24,8 +24,11 @@ MEMORY_SHARE = 0.75
 
 # A runtime may compute on threads of its own, and nothing else happens in this process.
 _CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
-_SOURCE_PLACES = re.compile(
-    r"Stack backtrace:.*|(?:OpenCV\(\S+\) |Exception from |at )\S+\.[ch]pp:\d+:(?: error:)?", re.S
+_NOISE = re.compile(
+    r"Stack backtrace:.*"  # tract
+    r"|(?:OpenCV\(\S+\) |Exception from |at )\S+\.[ch]pp:\d+:(?: error:)?"  # C++ source places
+    r"|\(-2:Unspecified error\)(?: in function 'handleNode'\s+>)?",  # OpenCV
+    re.DOTALL,
 )
 
 
@@ -87,7 +90,7 @@ def _reported_as(kind: type[RunError], prefix: str = "") -> Iterator[None]:
 
 def _cause(error: Exception) -> str:
     """A runtime's message, without what only its own developers could use."""
-    return one_line(RunError(_SOURCE_PLACES.sub("", str(error)) or type(error).__name__))
+    return one_line(RunError(_NOISE.sub("", str(error)) or type(error).__name__))
 
 
 def serve() -> None:

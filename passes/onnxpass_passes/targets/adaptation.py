@@ -182,7 +182,11 @@ class Adaptation:
         failure = culprit.failure if culprit else outcome.failure
         assert failure is not None
         fault = f"{name} departs from onnxruntime" if failure.ran else f"{name} fails"
-        where = f"at {culprit.where}" if culprit else "on the whole model, but on no part of it"
+        where = (
+            f"at {culprit.where}"
+            if culprit
+            else "at no one node, so maybe at an unused input or a constant output"
+        )
         sentences = [f"{fault} {where}: {failure.cause.rstrip('. >')}."]
         if has_dynamic_shapes(self.model) and self._works_with_fixed_shapes(feeds[0]):
             sentences.append(f"It runs right with fixed shapes. {_STATIC_ADVICE}")
