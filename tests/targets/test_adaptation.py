@@ -144,6 +144,19 @@ def test_without_the_runtime_the_rewrites_still_apply():
     assert "in onnxruntime only" in str(result.verdict)
 
 
+@pytest.mark.filterwarnings("ignore:onnxruntime gives nothing")
+def test_a_model_that_onnxruntime_cannot_run_must_still_load_in_the_target():
+    text = '<ir_version: 8, opset_import: ["": 18, "a": 1]> g (float[1] x) => (float[1] y) { y = a.B(x) }'
+    with pytest.raises(PassError, match="cannot load"):
+        optimized(parse_model(text))
+
+
+def test_a_provider_may_be_a_backend_and_the_cpu_is_the_reference():
+    assert onnxpass.run(chain("Identity", "Exp"), "optimize", provider="quirky").verdict.error == 0
+    with pytest.raises(onnxpass.VerificationError):
+        onnxpass.run(chain("Identity", "Sin"), "optimize", provider="quirky", require_verified=True)
+
+
 def test_a_profile_is_met_or_what_is_left_is_named():
     model = chain("Softplus")
     optimized(model, target=PROFILE, require_verified=True)

@@ -40,6 +40,8 @@ from onnxpass_passes.targets.bisection import Culprit
 from onnxpass_passes.targets.repair import Repair, repair
 from onnxpass_passes.targets.trial import RuntimeTrial, has_dynamic_shapes
 
+_ONLY_ONNXRUNTIME = "checked in onnxruntime only"
+_STATIC_ADVICE = "Add --static, which fixes them to those of the first --feeds."
 _TUNING_SECONDS = 120
 _OPSET_OF_ATTENTION = 23
 _HALF_PRECISION_RTOL = 2e-2
@@ -81,16 +83,19 @@ class Adaptation:
             context.warn(f"{target.name} reads no external data, so save the result with --inline")
         context.run(*target.preparations)
         if target.backend is None:
-            if problem := self._rewrite_untried(f"{target.name} cannot be run here"):
-                raise PassError(problem)
+            if left := self._rewrite_untried(f"{_ONLY_ONNXRUNTIME}, as {target.name} is not run"):
+                raise PassError(left)
             return
         try:
             backend_version(target.backend)
             feeds = self._trial.choose_feeds(self.model, context.feeds)
-        except (MissingRuntimeError, RunError) as error:
-            context.warn(f"the result was not run in {target.name}: {error}")
-            if problem := self._rewrite_untried(f"not in {target.name}"):
-                context.warn(problem)
+        except MissingRuntimeError as error:
+            context.warn(str(error))
+            if left := self._rewrite_untried(f"{_ONLY_ONNXRUNTIME}, not in {target.name}"):
+                context.warn(left)
+        except RunError as error:
+            context.warn(f"onnxruntime gives nothing to compare {target.name} with: {error}")
+            self._require_loading(self._rewrite_untried(f"it was only loaded in {target.name}"))
         else:
             self._rewrite_by_trial(feeds)
             context.verify_in(self._trial.runtime, self._trial.tolerance.rtol)
@@ -104,12 +109,18 @@ class Adaptation:
             tolerance = replace(tolerance, rtol=max(self.target.rtol, _rtol_for(self.model)))
         return RuntimeTrial(runtime, tolerance)
 
-    def _rewrite_untried(self, caveat: str) -> str | None:
+    def _rewrite_untried(self, note: str) -> str:
         """Go by the objections alone, and say what is left of them."""
         self._apply(self.plans[0])
         left = legalize(self.model, self.context, self.target)
-        self.context.verify_in(self.context.runtime, note=f"checked in onnxruntime only, {caveat}")
-        return describe_left(self.model, self.target, left) if left else None
+        self.context.verify_in(self.context.runtime, note=note)
+        return describe_left(self.model, self.target, left) if left else ""
+
+    def _require_loading(self, left: str) -> None:
+        try:
+            Runner(self.model, self._trial.runtime).load()
+        except RunError as error:
+            raise PassError(f"{error}\n{left}".strip()) from error
 
     def _rewrite_by_trial(self, feeds: Sequence[Feeds]) -> None:
         model, trial = self.model, self._trial
@@ -205,9 +216,6 @@ class Adaptation:
             outcome = repair(self.model, self.context, self.target, self._trial, [feeds])
             return outcome.failure is None
         return False
-
-
-_STATIC_ADVICE = "Add --static, which fixes them to those of the first --feeds."
 
 
 def _legalizing(target: Target) -> Pass:
