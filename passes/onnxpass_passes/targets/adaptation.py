@@ -43,6 +43,8 @@ from onnxpass_passes.targets.trial import RuntimeTrial, has_dynamic_shapes
 _ONLY_ONNXRUNTIME = "checked in onnxruntime only"
 _STATIC_ADVICE = "Add --static, which fixes them to those of the first --feeds."
 _TUNING_SECONDS = 120
+_SUSPICIOUS_GAIN = 0.97
+"""A result that measures this slow is not kept, even if noise might explain it."""
 _OPSET_OF_ATTENTION = 23
 _HALF_PRECISION_RTOL = 2e-2
 _QUANTIZED_RTOL = 5e-2
@@ -151,7 +153,7 @@ class Adaptation:
         notes += self._tune(tuner, outcome.target, feeds)
         if original:
             gain = tuner.race(original, Runner(self.model, trial.runtime))
-            if gain.is_loss:
+            if gain.is_loss or gain.mean < _SUSPICIOUS_GAIN:
                 return False
             notes.append(f"speed-up in {name}: {gain}")
         for note in notes:
