@@ -25,6 +25,7 @@ from onnxpass_passes.precision.layers import Layer, Reader, Window
 
 CONTRIB = "com.microsoft"
 _SMALLEST_ROTATION = 8
+_SYMMETRIC = 128
 
 
 @dataclass(frozen=True)
@@ -67,21 +68,20 @@ class Int8Product:
             x = b.Reshape(b.MatMul(groups, self.rotation), [*kept, channels])
         return x
 
-    def _product(
-        self, b: Builder, x: Value, scale: Value, zero: object, offset: Array | None
-    ) -> Value:
-        inputs = x, self.weights, scale, self.weight_scales, zero, None, offset
-        return b.op("MatMulIntegerToFloat", *inputs, domain=CONTRIB)
-
     def _by_row(self, b: Builder, x: Value, offset: Array | None) -> Value:
-        zero = self.zero_point
-        needs = [b.Mul(b.ReduceMax(x, axes=[-1]), np.float32(1 / (255 - zero)))]
-        if zero:
-            needs.append(b.Mul(b.ReduceMin(x, axes=[-1]), np.float32(-1 / zero)))
-        scales = b.Max(*needs, np.float32(1e-30))
-        rows = b.QuantizeLinear(b.Div(x, scales), np.float32(1), np.uint8(zero))
-        # The kernel would apply the rows' scales to its bias too.
-        y = self._product(b, rows, scales, np.uint8(zero), None)
+        """Each row is divided by its peak, which then becomes the largest uint8."""
+        zero, step = np.uint8(self.zero_point), np.float32(1 / (255 - self.zero_point))
+        if zero == _SYMMETRIC:
+            reaches = [b.ReduceMax(b.Abs(x), axes=[-1])]
+        else:
+            reaches = [b.ReduceMax(x, axes=[-1])]
+            if zero:
+                reaches.append(b.Mul(b.ReduceMin(x, axes=[-1]), np.float32(-1 / (step * zero))))
+        peaks = b.Max(*reaches, np.float32(1e-30))
+        rows = b.QuantizeLinear(b.Div(x, peaks), step, zero)
+        inputs = rows, self.weights, peaks, self.weight_scales.array * step, zero
+        y = b.op("MatMulIntegerToFloat", *inputs, domain=CONTRIB)
+        # As the kernel's own bias, this would be multiplied by the peaks too.
         return y if offset is None else b.Add(y, offset)
 
     def _by_image(self, b: Builder, x: Value, batch: object, offset: Array | None) -> Value:
@@ -93,9 +93,9 @@ class Int8Product:
 
         def convolve(b: Builder, image: Value, first_axis: int) -> Value:
             pixels, scale, zero = b.node("DynamicQuantizeLinear", image, outputs=3).results
-            return self._product(
-                b, window.patches(b, pixels, zero, first_axis), scale, zero, offset
-            )
+            patches = window.patches(b, pixels, zero, first_axis)
+            inputs = patches, self.weights, scale, self.weight_scales, zero, None, offset
+            return b.op("MatMulIntegerToFloat", *inputs, domain=CONTRIB)
 
         def scan(b: Builder) -> Value:
             body = b.body("image")
@@ -141,7 +141,7 @@ def encode(
         matrix = rotate(matrix)
         moments = replace(moments, blocks=[rotate(rotate(block).T) for block in moments.blocks])
     if rotated or window.kernel:
-        zero_point = 128
+        zero_point = _SYMMETRIC
     elif all(x.producer and x.producer.is_op("Relu") for x in inputs):
         zero_point = 0
     else:
@@ -160,7 +160,9 @@ def _best_zero_point(x: Array) -> int:
     zeros = np.arange(4, 253, 4)
     tops, bottoms = x.max(-1).reshape(-1, 1), x.min(-1).reshape(-1, 1)
     scales = np.maximum(tops / (255 - zeros), -bottoms / zeros)
-    return int(zeros[np.square(scales).sum(0).argmin()])
+    noises = np.square(scales).sum(0)
+    noises[zeros == _SYMMETRIC] *= 0.8  # It takes a node less, and suits other inputs better.
+    return int(zeros[noises.argmin()])
 
 
 def _hadamard(size: int) -> Array:
