@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from onnxpass.inspection.difference.values import ValueComparison, compare_value
 from onnxpass.memory import gc_paused
 from onnxpass.model import Model, Source, load
 from onnxpass.runtime.compare import Tolerance
-from onnxpass.runtime.feeds import FeedSource, load_feeds
+from onnxpass.runtime.feeds import Feeds, FeedSource, load_feeds
 from onnxpass.runtime.runner import Runner, Runtime, declared_inputs
 from onnxpass.runtime.worker import backend_version
 
@@ -77,9 +77,23 @@ def diff(
         alignment = Alignment(a, b)
         changes = tuple(structural_changes(a, b, alignment))
     compared = compare_values(a, b, alignment.values, given, runtime, tolerance) if values else None
-    if backend is not None and compared and compared.status == "not compared":
-        try:
-            Runner(b, runtime).load()
-        except RunError as error:
-            compared = ValueComparison("different", str(error))
+    was_not_compared = compared is not None and compared.status == "not compared"
+    if backend is not None and was_not_compared and (refusal := _refusal(b, runtime, given)):
+        compared = ValueComparison("different", refusal)
     return Diff(changes, compared)
+
+
+def _refusal(model: Model, runtime: Runtime, given: Sequence[Feeds]) -> str | None:
+    """Why a runtime cannot load a model, or cannot run it on feeds that onnxruntime takes."""
+    try:
+        usable = Runner(model, runtime.reference).usable_feeds(given)[:1]
+    except RunError:
+        usable = []
+    runner = Runner(model, runtime)
+    try:
+        runner.load()
+        for feeds in usable:  # OpenCV finds an op that it lacks only in the first run.
+            runner.run(feeds)
+    except RunError as error:
+        return str(error)
+    return None
