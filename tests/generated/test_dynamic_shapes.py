@@ -189,8 +189,12 @@ def check_baked(seed):
     generator, channels = np.random.default_rng(seed), dims_of(before.graph.input[0])[1]
     feeds = {"x": hard_array(generator, "f", [batch, channels, *lengths], "quarters")}
     runs = accepted_runs(other, [feeds])
-    if not runs or not accepted_runs(before, [{"x": np.ones([rows, channels, *frozen], "f")}]):
+    samples = [{"x": generator.standard_normal([rows, channels, *frozen], "f")} for _ in range(2)]
+    frozen_runs = accepted_runs(before, samples)
+    if not runs or not frozen_runs:
         return "skipped"
+    if kind == "pad_dynamic" and np.array_equal(*(outputs[0] for _, outputs in frozen_runs)):
+        return "skipped"  # An output that ignores the input keeps what it has of the frozen size.
     axes = dict(enumerate(names, 2))
     pipeline = {
         "unfreeze": f"unfreeze(axes={ {0: 'batch', **axes} })",
