@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxpass import Feeds, Model, RunError, Runner, Runtime, Tolerance, Verifier, timing_feeds
 
-_MOST_GIVEN = 3
+_MOST_GIVEN = 4
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class RuntimeTrial:
         return None
 
     def choose_feeds(self, model: Model, given: Sequence[Feeds]) -> list[Feeds]:
-        """The first of `given` or generated feeds, with others that look for trouble.
+        """A few of `given`, or else generated feeds, with others that look for trouble.
 
         Raises:
             RunError: onnxruntime runs the model on none.
         """
         runner = Runner(model, self.reference)
-        chosen = timing_feeds(runner, given, count=2)[:_MOST_GIVEN]
+        chosen = timing_feeds(runner, given, count=2, most=_MOST_GIVEN)
         runner.run(chosen[0])
         others = list(runner.generator.variations(chosen[0]))
         if has_dynamic_shapes(model) and len(set(map(_shapes, chosen))) == 1:
