@@ -19,10 +19,11 @@ from onnxpass_passes.precision.summary import Attempt, LayerOutcome
 
 T = TypeVar("T")
 
-_SENSITIVITY_SECONDS = 20
-_MOST_PROBES = 6
+# What measuring all the options, and trying one plan, should take, and on how many samples.
+_SENSITIVITY_SECONDS, _SENSITIVITY_SAMPLES = 20, (1, 6)
+_PLAN_SECONDS, _PLAN_SAMPLES = 1.5, (3, 64)
 _USUAL_MARGIN = 1.4
-_MOST_CHOICE_SAMPLES = 64
+
 _CLOSE_ENOUGH = 0.01
 """Of the time or size that remains."""
 
@@ -77,7 +78,7 @@ class Planner:
                 bound = min(bound, _USUAL_MARGIN * verdict.error)
             return bound / self.budget.max_error
 
-        some = self.working.some(_MOST_CHOICE_SAMPLES)
+        some = self.working.some(_affordable(_PLAN_SECONDS, seconds, _PLAN_SAMPLES))
         enough = _CLOSE_ENOUGH * (total - ladder.savings[-1])
         rung = ladder.climb(lambda rung: excess(some, rung), enough)
         # The held-out samples can only veto a plan, in favour of a more careful one.
@@ -125,8 +126,8 @@ class Planner:
     def _measure_errors(self, methods: Mapping[str, Method], seconds: float) -> None:
         """The error at a layer says little of that at the outputs, so each option is run."""
         total = sum(map(len, self.options.values()))
-        affordable = int(_SENSITIVITY_SECONDS / max(seconds * total, 1e-3))
-        samples, done = self.working.some(min(max(affordable, 1), _MOST_PROBES)), 0
+        count = _affordable(_SENSITIVITY_SECONDS, seconds * total, _SENSITIVITY_SAMPLES)
+        samples, done = self.working.some(count), 0
         for method in methods:
             probes = {
                 layer: option
@@ -166,3 +167,8 @@ class Planner:
         for done, item in enumerate(items):
             self.context.progress(label, done, len(items))
             yield item
+
+
+def _affordable(seconds: float, seconds_each: float, limits: tuple[int, int]) -> int:
+    """How many samples fit in the time, within limits."""
+    return min(max(int(seconds / max(seconds_each, 1e-6)), limits[0]), limits[1])

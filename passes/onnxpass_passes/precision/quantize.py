@@ -40,7 +40,7 @@ from onnxpass_passes.precision.summary import LayerOutcome, Summary
 from onnxpass_passes.speed import Tune
 
 _FEWEST_SAMPLES = 8
-_TIMED_SAMPLES = 3
+_TIMED_SAMPLES = 2
 _CLEAN_UP = InlineFunctions(), Simplify(), Repeat((Fuse(attention=False), Simplify()))
 _FLOAT_KERNELS = "dense_as_convolution", "use_winograd"
 """These recast a layer for a faster float kernel, in a form that quantizes badly."""
