@@ -13,7 +13,7 @@ def draw(ours, stock, budget):
     ours = {name: record for name, record in ours.items() if record}
     # A setting without any error found nothing to quantize.
     stock = [record for record in stock if record["error"] > 1e-5]
-    top = math.ceil(max(record["speed_up"] for record in (*ours.values(), *stock)) + 0.1)
+    top = math.ceil(max([1, *(record["speed_up"] for record in (*ours.values(), *stock))]) + 0.1)
 
     def x(error):
         share = math.log(min(max(error, _LEAST), _MOST) / _LEAST) / math.log(_MOST / _LEAST)
