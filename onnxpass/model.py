@@ -24,8 +24,7 @@ from onnxpass.io.lower import MAX_PROTO_BYTES, lower
 from onnxpass.io.read import parse_proto, read_proto, require_whole
 from onnxpass.ir.graph import Node
 from onnxpass.ir.module import Module, with_bodies
-from onnxpass.memory import collect
-from onnxpass.memory import gc_paused as gc_paused
+from onnxpass.memory import collect, gc_paused
 from onnxpass.ops.table import entry_of
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto

@@ -13,6 +13,7 @@ from onnxpass.ir.types import DType
 
 # onnxruntime runs float16 through the kernels for float32.
 _KERNEL_TYPES = {DType.FLOAT16: "float", DType.FLOAT32: "float", DType.FLOAT64: "double"}
+_OPEN_END = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def has_kernel(node: Node, dtypes: Mapping[str, DType] | None = None) -> bool:
     kernels = [
         kernel
         for kernel in _kernels()[node.domain, node.op_type]
-        if kernel.version_range[0] <= schema.since_version <= kernel.version_range[1]
+        if _serves(*kernel.version_range, schema.since_version)
     ]
     if not kernels:
         is_defined = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
@@ -77,6 +78,11 @@ def has_kernel(node: Node, dtypes: Mapping[str, DType] | None = None) -> bool:
         all(name in kernel.type_constraints.get(v, [name]) for v, name in wanted.items())
         for kernel in kernels
     )
+
+
+def _serves(first: int, last: int, version: int) -> bool:
+    """A kernel whose range has no end serves only the version of the op that it was written for."""
+    return version == first or first < version <= last < _OPEN_END
 
 
 @functools.cache

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 
 from onnxpass.errors import OnnxpassWarning, UsageError, VerificationError
 from onnxpass.io import files
-from onnxpass.model import Model, declare_files, gc_paused
+from onnxpass.memory import gc_paused
+from onnxpass.model import Model, declare_files
 from onnxpass.pipeline.context import ROUNDING, Context, passes_of, undone_on_error
 from onnxpass.pipeline.context import Pipeline as Pipeline
 from onnxpass.pipeline.result import Hooks, Result, Summary

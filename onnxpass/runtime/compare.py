@@ -19,6 +19,7 @@ _FILL_VALUE = 1e30
 # An element borrows no larger a scale than this many times the 5th percentile of the magnitudes.
 # For normally distributed values, that is two standard deviations.
 _ORDINARY_SPREAD = 30
+_LONG_ROW, _FEW_ROWS = 1024, 4
 _QUANTILE_SAMPLES = 1 << 14
 
 
@@ -115,8 +116,16 @@ def gaps(expected: Array, actual: Array) -> Array:
 def elementwise_problem(expected: Any, actual: Any) -> str | None:
     """The first float that is past its `elementwise_limits`, in two results of one type."""
     for old, new in zip(tensors_in(expected), tensors_in(actual), strict=True):
-        is_wrong = is_inexact(old) and gaps(old, new) > elementwise_limits(old)
-        if problem := first_difference(old, new, np.asarray(is_wrong)):
+        if not is_inexact(old):
+            continue
+        gap = gaps(old, new)
+        is_wrong = np.asarray(gap > elementwise_limits(old))
+        longest = max(old.shape, default=0)
+        if longest >= _LONG_ROW and old.size <= _FEW_ROWS * longest:
+            # In a long signal or a row of logits, some elements are near 0 by chance, and have no
+            # column to show it. They may be as far off as the others are.
+            is_wrong &= gap > gap.max(initial=0, where=~is_wrong)
+        if problem := first_difference(old, new, is_wrong):
             return problem
     return None
 

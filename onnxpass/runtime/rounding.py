@@ -116,11 +116,10 @@ def _tensor_cause(
             return Cause.TIE
         return Cause.AMPLIFIED if flipped <= _MARGIN * unstable else Cause.FAULT
     finite = np.where(np.isfinite(noise), noise, 0)
-    # A few samples may by chance leave one element still.
-    allowed = elementwise_limits(expected) + _MARGIN * np.maximum(
-        finite, smallest_slice_mean(finite)
-    )
-    if (gap <= allowed).all():
+    excess = gap - elementwise_limits(expected)
+    # Among many elements, a few responses leave some nearly still by chance.
+    margin = _MARGIN * np.count_nonzero(excess > 0) ** (1 / max(len(responses), 2))
+    if (excess <= margin * np.maximum(finite, smallest_slice_mean(finite))).all():
         return Cause.ROUNDING
     is_unsteady = any(tolerance.compare(expected, response).problem for response in responses)
     return Cause.AMPLIFIED if is_unsteady and gap.max() <= _MARGIN * noise.max() else Cause.FAULT

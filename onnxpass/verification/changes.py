@@ -73,10 +73,6 @@ class Changes:
         is_telling = node is not None and value.name != f"{node.op_type.lower()}_output"
         return named[0] if is_telling and len(named) == 1 else None
 
-    def is_altered(self, node: Node) -> bool:
-        """Whether `node` is new, or computes something else than it did."""
-        return node in self._altered_nodes
-
     def is_old(self, value: Value) -> bool:
         """Whether a node of the old state computed this very value."""
         return value in self._by_name.get(value.name, ())

@@ -25,7 +25,7 @@ from onnxpass.runtime.runner import Runner
 from onnxpass.runtime.verify import Observation, Verification
 from onnxpass.verification.changes import Change, Changes, node_of, return_node
 from onnxpass.verification.parts import Part, PartFeeds
-from onnxpass.verification.reach import is_step, reach
+from onnxpass.verification.reach import can_matter, is_step, reach
 from onnxpass.verification.survey import Survey
 
 _MOST_EXPLORATIONS = 32
@@ -63,7 +63,7 @@ class Coverage:
         # An edit's contract need not speak of every output.
         outputs = [o for o in model.graph.outputs if not is_edit or o.name in compared]
         outputs = [output for output in outputs if 0 not in (output.value.shape or ())]
-        live = reach((output.value for output in outputs), lambda _: True) | {*self._exits(outputs)}
+        live = reach((o.value for o in outputs), can_matter) | {*self._exits(outputs)}
         self.pending = {change: None for change in self._changes.found if change in live}
         self._runnable: dict[object, bool] = {}
 
@@ -115,10 +115,11 @@ class Coverage:
         """Strike off what the runs of a part have reached, and look for inputs that reach more."""
         survey = Survey(part, types, roots, self.pending, self._runtime, self._is_trusted)
         verdict, observations = Verdict("verified"), verification.observations
-        for observation in list(observations):
-            self._strike(survey.reached(observation))
         # Where some changes have to be compared alone anyway, that is the quicker way for all.
-        may_explore = observations and (is_last or survey.hopeful.issuperset(self.pending))
+        is_worthwhile = is_last or survey.hopeful.issuperset(self.pending)
+        for observation in observations[: None if is_worthwhile else 1]:
+            self._strike(survey.reached(observation))
+        may_explore = is_worthwhile and observations
         explorations = runner.generator.explorations(observations[0].feeds) if may_explore else ()
         compared = frozenset(roots)
         for feeds in itertools.islice(explorations, _MOST_EXPLORATIONS):
@@ -138,7 +139,7 @@ class Coverage:
 
         That is so where its operand has no counterpart, and so could not be compared instead.
         """
-        return self._is_edit or (is_step(use) and self._changes.is_altered(use.node))
+        return self._is_edit or (is_step(use) and self._changes.old_operand(use) is None)
 
     def _strike(self, reached: Collection[Change]) -> None:
         for change in [change for change in self.pending if change in reached]:
@@ -196,11 +197,14 @@ class Coverage:
             if not all(pair.old.alive for pair in pairs):
                 return Verdict("verified")
             old = Part.behind([pair.old for pair in pairs], is_given)
+            if not old.shares_inputs_with(new):
+                return Verdict("verified")
             feeds = PartFeeds(old.input_types() | types)
             before = Runner(old.to_model(old.outputs, feeds.types), self._runtime)
         after = Runner(new.to_model(new.outputs, feeds.types), self._runtime)
         real = [observation.feeds for observation in self._whole.observations[:2]]
-        usable = feeds.for_runner(before, real or self._whole.trial.given[:2])
+        # The last attempt does without the feeds that have failed to reach the changes so far.
+        usable = feeds.for_runner(before, [] if tight else real or self._whole.trial.given[:2])
         if not usable:
             return Verdict("verified")
         trial = Trial(before, after, usable)

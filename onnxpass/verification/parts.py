@@ -65,7 +65,7 @@ class Part:
                 copy.replace_uses(graph.outputs[wanted.index(starts[value])].value)
                 copy.name = f"unused {index}"
             else:
-                copy.name, copy.initializer = value.name, value.initializer
+                copy.name, copy.initializer = _label(value), value.initializer
         own = {value.name: value for value in graph.inputs}
         graph.set_outputs(graph.outputs[: len(outputs)])
         graph.set_inputs([own.get(name) or graph.add_input(name) for name in inputs])
@@ -76,9 +76,19 @@ class Part:
             _make_repeatable(node)
         return model
 
+    def shares_inputs_with(self, other: Part) -> bool:
+        """Whether both can be given the same tensors, so that their outputs should agree."""
+        for part in self, other:
+            if len(set(map(_label, part.inputs))) < len(part.inputs):
+                return False
+        own, others = ({_label(v) for v in p.inputs if not v.is_input} for p in (self, other))
+        return own <= others or others <= own
+
     def input_types(self) -> dict[str, Type | None]:
         """The types to generate the inputs by, which for a custom op's results are guesses."""
-        return {value.name: _likely_type(value) for value in self.inputs if not _first_value(value)}
+        return {
+            _label(value): _likely_type(value) for value in self.inputs if not _first_value(value)
+        }
 
 
 class PartFeeds:
@@ -127,6 +137,11 @@ class PartFeeds:
             chosen.update((dim, size) for dim, size in pairs if isinstance(dim, dims.Sym))
         sizes = {name: dims.evaluate(dim, chosen) for dim, name in self._names.items()}
         return {name: max(size, 0) for name, size in sizes.items() if isinstance(size, int)}
+
+
+def _label(value: Value) -> str:
+    """The name of a part's input. Those of inner values need not be unique."""
+    return value.name if value.is_input else f"{value.name} #{value.id}"
 
 
 def _first_value(value: Value) -> Value | None:

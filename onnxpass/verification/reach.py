@@ -59,6 +59,14 @@ def reach(roots: Iterable[Value], is_passable: Callable[[Obstacle], bool]) -> se
     return found
 
 
+def can_matter(obstacle: Obstacle) -> bool:
+    """Whether any run on numbers might get past. What is chosen only in place of NaN never is."""
+    if not isinstance(obstacle, Use) or not obstacle.node.is_op("Where") or obstacle.slot != 1:
+        return True
+    test = obstacle.node.operands[0].producer
+    return test is None or not test.is_op("IsNaN")
+
+
 def is_gate(use: Use) -> bool:
     """Whether a change of this float operand may leave the node's result as it is."""
     node, value = use.node, use.node.inputs[use.slot]
@@ -150,6 +158,8 @@ def _probe(b: Builder, obstacle: Obstacle, anchor: Value) -> Value:
     moved = b.Sub(b.like(node, *inputs).output, anchor)
     if obstacle.node.output.dtype is not DType.FLOAT32:
         moved = b.Cast(moved, to=DType.FLOAT32)
+    if b.opset >= 9:  # A mask of minus infinity, for one, has made some NaN.
+        moved = b.Where(b.IsNaN(moved), np.float32(0), moved)
     return b.ReduceL1(moved, keepdims=0)
 
 
