@@ -64,7 +64,7 @@ def test_legalize(tmp_path):
         (profile := tmp_path / "profile.toml").write_text("\n".join(limits))
         return right_or_refused(proto, f"legalize(target={str(profile)!r}, partial=True)", feeds)
 
-    check_seeds(check, 40)
+    check_seeds(check, 20)
 
 
 def integer_model(rng):

@@ -265,6 +265,13 @@ def test_branches_of_two_shapes_have_no_equal_before_opset_11():
         onnxpass.run(parse_model(text), "convert_opset(version=10)")
 
 
+def test_a_loop_carries_no_optional_before_opset_16():
+    text = """g (int64 n, optional(float[2]) x) => (float[2] y) { y = Loop(n, , x) <body = b (
+      int64 i, bool go, optional(float[2]) s) => (bool go, float[2] t) { t = OptionalGetElement(s) }> }"""
+    with pytest.raises(PassError, match="Loop 'y' to opset 15: optional"):
+        onnxpass.run(parse_model(text, opset=16), "convert_opset(version=15)")
+
+
 def test_a_function_whose_types_matter_is_inlined():
     text = """<ir_version: 8, opset_import: ["" : 13, "local" : 1]>
     g (int32[2] x) => (int32[2] y) <int32 low = {0}> { y = local.F(x, low) }

@@ -217,10 +217,11 @@ def _require_choices(op_type: str, settings: dict[str, Any], version: int) -> No
 def _require_kinds(node: Node, schema: onnx.defs.OpSchema) -> None:
     """Control flow is not probed, so the types that pass through it are checked here."""
     allowed = " ".join(t for c in schema.type_constraints for t in c.allowed_type_strs)
-    for value in (output.value for body in node.bodies for output in body.outputs):
+    returned = [output.value for body in node.bodies for output in body.outputs]
+    for value in (*node.operands, *returned) if node.bodies else ():
         if isinstance(value.type, OtherType):
             spelled = "optional(" if value.type.proto.HasField("optional_type") else "seq("
         else:
             spelled = f"tensor({onnx.TensorProto.DataType.Name(value.dtype).lower()})"
         if spelled not in allowed and (value.dtype or isinstance(value.type, OtherType)):
-            raise NoEqualError(f"its bodies cannot return {value.type} there")
+            raise NoEqualError(f"{value.type} cannot pass through it there")
