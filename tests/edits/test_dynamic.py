@@ -289,3 +289,8 @@ def test_one_name_on_two_axes_may_get_two_sizes():
 def test_padding_is_followed_through_a_slice_to_the_length_that_was_read():
     model = build("float[1,8] x", "n = Shape<start=1>(x) s = Slice(x, [0], n, [1]) y = Neg(s)")
     assert outputs(edited(model, PAD), x=[[1, 2]]) == {"y": [[-1, -2]]}
+
+
+def test_a_leak_at_odd_lengths_only_is_refused():
+    model = build("float[1,1,24] x", "y = Conv<pads=[1,1], strides=[2]>(x, W(1, 1, 3))")
+    refused(model, 'pad_dynamic(axes={2: "n"})', "'y' changes with the padding", verify=False)

@@ -202,6 +202,14 @@ def test_rows_of_different_sizes_are_refused(text):
     refused(parse_model(text), BATCH, "gives each row of output 'y' a size of its own", verify=False)
 
 
+def test_a_scan_with_rows_on_later_axes_and_an_empty_output():
+    body = "y = Trilu(x) z = Slice(y, [1], [1], [0])"
+    with pytest.warns(OnnxpassWarning, match="in a Scan"):
+        model = edited(build("float[2,1,3] x", body), 'unfreeze(axes={1: "batch"})', verified=False)
+    y, z = session(model.to_proto())({"x": noise(2, 4, 3)})
+    assert (y.tolist(), z.shape) == (noise(2, 4, 3).tolist(), (0, 4, 3))
+
+
 def test_a_selection_that_ends_in_a_fixed_size_runs_row_by_row():
     body = "k = Greater(x, $1) s = Squeeze(k, [0]) c = Compress<axis=1>(x, s) y = ReduceSum(c, [1])"
     with pytest.warns(OnnxpassWarning, match="in a Scan"):

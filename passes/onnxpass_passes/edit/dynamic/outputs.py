@@ -53,7 +53,8 @@ def output_layouts(
     shaped = dependents(value for value, _ in batch.values(model)) if batch else set()
     for slot, output in enumerate(graph.outputs):
         layouts = propagation.layouts(output.value)
-        if (parted := with_batch_alone(layouts)) != layouts:
+        is_empty = any(layout.frozen == 0 for layout in layouts)
+        if not is_empty and (parted := with_batch_alone(layouts)) != layouts:
             reshape = Builder(model).node("Flatten", output.value)
             restate_reshape(Builder(model), sizes, reshape, layouts, parted)
             graph.set_output(slot, replace(output, value=reshape.output))

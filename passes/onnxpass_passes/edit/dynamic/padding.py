@@ -121,7 +121,10 @@ class LeakTest:
         The masks in `given` keep their fillers. `frozen` has the sizes of all lengths.
         """
         name = self._padding.length.name
-        sizes = [{**frozen, name: size} for size in self._padding.shorter_sizes[:2]]
+        # Behind a stride, the padding may show at odd lengths only, or at even ones.
+        lengths = self._padding.shorter_sizes[:2]
+        lengths += [size - 1 for size in lengths[:1] if size > 1]
+        sizes = [{**frozen, name: size} for size in lengths]
         leaks = self.leaks(feeds, sizes)
         for padding in self._alternatives(feeds, given) if leaks else ():
             if not self.leaks(feeds, sizes, padding):

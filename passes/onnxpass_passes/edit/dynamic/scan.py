@@ -60,8 +60,10 @@ def scan_rows(model: Model, batch: NewDim, places: Mapping[str, int | None]) -> 
     """Wrap a model of batch 1 in a Scan, which stacks the rows of each output at its place."""
     graph, b, axes = model.graph, Builder(model), dict(batch.values(model))
     body, rows, nodes, old = b.body("row"), {}, graph.nodes, graph.outputs
+    ranks = {}
     for value, axis in axes.items():
         assert value.shape is not None
+        ranks[value] = len(value.shape)
         shape = [*value.shape[:axis], *value.shape[axis + 1 :]]
         row = body.input(f"{value.name}_row", value.dtype, shape)
         rows[value] = body.Unsqueeze(row, axes=[axis])
@@ -71,22 +73,24 @@ def scan_rows(model: Model, batch: NewDim, places: Mapping[str, int | None]) -> 
         row = body.Identity(result) if place is None else body.Squeeze(result, axes=[place])
         body.output(row, f"{output.name}_row")
     batch.declare(model)
-    scan = b.node(
-        "Scan",
-        *axes,
-        body=body.graph,
-        num_scan_inputs=len(axes),
-        scan_input_axes=list(axes.values()),
-        scan_output_axes=[place or 0 for place in places.values()],
-        outputs=len(places),
-    )
+    # The Scan's own axes stay 0, because onnxruntime crashes when it transposes an empty tensor.
+    inputs = [_moved(b, value, axis, 0, ranks[value]) for value, axis in axes.items()]
+    scan = b.node("Scan", *inputs, body=body.graph, num_scan_inputs=len(axes), outputs=len(places))
     for slot, (output, value) in enumerate(zip(old, scan.results, strict=True)):
-        if places[output.name] is None:
-            rank = len(_row_shape(output, output.value.shape)) + 1
-            kind = TensorType.of(output.value.dtype or value.dtype, [None] * rank)
+        place, rank = places[output.name], len(_row_shape(output, output.value.shape))
+        if place is None:
+            kind = TensorType.of(output.value.dtype or value.dtype, [None] * (rank + 1))
             output = replace(output, declared=kind.to_proto())
-        graph.set_output(slot, replace(output, value=value))
+        graph.set_output(slot, replace(output, value=_moved(b, value, 0, place or 0, rank)))
     remove_if_unused(output.value for output in old)
+
+
+def _moved(b: Builder, value: Value, source: int, target: int, rank: int) -> Value:
+    if source == target:
+        return value
+    perm = [axis for axis in range(rank) if axis != source]
+    perm.insert(target, source)
+    return b.Transpose(value, perm=perm)
 
 
 def _row_shape(output: Output, inferred: Shape | None) -> Sequence[Dim | str | None]:
