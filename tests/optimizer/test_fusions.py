@@ -287,7 +287,7 @@ def test_a_rotation_whose_halves_have_other_angles_stays():
     assert_unchanged("fuse_attention", rotary(equal_halves=False))
 
 
-@pytest.mark.filterwarnings("ignore:attention was fused", "ignore:unverified")
+@pytest.mark.filterwarnings("ignore:attention was fused")
 @pytest.mark.parametrize(
     "options", [{}, {"groups": 2}, {"guard": True}, {"guard": True, "groups": 2}]
 )
@@ -295,7 +295,7 @@ def test_a_rotation_whose_halves_have_other_angles_stays():
 def test_attention_treats_a_row_that_is_all_masked_as_softmax_does(options, hidden):
     model = attention(**options)
     original = Runner(model)
-    onnxpass.run(model, "optimize(opset=23)")
+    assert_rewrites("optimize(opset=23)", model)
     assert_fired(model, "fuse_attention")
     assert model.op_counts()["Attention"] == 1
     assert "Expand" not in {n.op_type for n in model.walk() if n.output.rank == 5}
