@@ -1,4 +1,4 @@
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 FORMAT_VERSION = 1
 """The version of every JSON result."""

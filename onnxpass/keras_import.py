@@ -9,7 +9,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ from onnxpass.errors import (
     FileError,
     OnnxpassWarning,
     PassError,
-    RunError,
     UsageError,
     VerificationError,
     one_line,
@@ -29,9 +28,13 @@ from onnxpass.pipeline.manager import run
 from onnxpass.pipeline.registry import registry
 from onnxpass.pipeline.result import Result
 from onnxpass.runtime.compare import Tolerance
-from onnxpass.runtime.contracts import Verdict
+from onnxpass.runtime.contracts import Contract, Trial, Verdict
 from onnxpass.runtime.feeds import Feeds, FeedSource, load_feeds
-from onnxpass.runtime.runner import Runner, declared_inputs
+from onnxpass.runtime.runner import Outputs, Runner, declared_inputs
+from onnxpass.runtime.verify import Verification
+
+# Another framework's kernels round in other ways, in small elements too.
+_TOLERANCE = Tolerance(rtol=5e-4)
 
 
 def from_keras(
@@ -120,23 +123,21 @@ def _exported(source: Any) -> Model:
 
 
 def _compared(source: Any, model: Model, given: Sequence[Feeds]) -> Verdict:
-    import keras
+    runner = Runner(model)
+    return Verification(_AsInKeras(source), Trial(runner, runner, given), _TOLERANCE).judge(runner)
 
-    runner, verdict = Runner(model), Verdict("verified")
-    try:
-        for feeds in runner.usable_feeds(given):
-            inputs = keras.tree.pack_sequence_as(
-                _inputs(source), [feeds[port.name] for port in runner.inputs]
-            )
-            expected = keras.tree.flatten(source.predict_on_batch(inputs))
-            for wanted, (name, actual) in zip(expected, runner.run(feeds).items(), strict=True):
-                found = Tolerance().compare(np.asarray(wanted), actual)
-                if found.problem:
-                    return Verdict(
-                        "failed", found.error, f"in the output {name!r}, {found.problem}"
-                    )
-                verdict += Verdict("verified", found.error)
-            verdict += Verdict("verified", runs=1)
-    except RunError as error:
-        return Verdict("unverified", reason=str(error))
-    return verdict
+
+@dataclass(frozen=True)
+class _AsInKeras(Contract):
+    """The outputs are those of the Keras model."""
+
+    source: Any
+
+    def expected(self, trial: Trial, feeds: Feeds) -> Outputs:
+        import keras
+
+        arrays = [feeds[info.name] for info in trial.after.inputs]
+        inputs = keras.tree.pack_sequence_as(_inputs(self.source), arrays)
+        results = keras.tree.flatten(self.source.predict_on_batch(inputs))
+        names = (info.name for info in trial.after.outputs)
+        return dict(zip(names, map(np.asarray, results), strict=True))

@@ -26,7 +26,7 @@ class Summary:
     def of(cls, model: Model) -> Summary:
         """The summary of `model` as it is now."""
         return cls(
-            {port.name: str(port.type) for port in declared_inputs(model)},
+            {info.name: str(info.type) for info in declared_inputs(model)},
             {output.name: str(output.type) for output in model.graph.outputs},
             dict(sorted(model.op_counts().items())),
         )

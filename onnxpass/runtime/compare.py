@@ -20,6 +20,7 @@ _FILL_VALUE = 1e30
 # For normally distributed values, that is two standard deviations.
 _ORDINARY_SPREAD = 30
 _LONG_ROW, _FEW_ROWS = 1024, 4
+_UNEVENNESS = 4
 _QUANTILE_SAMPLES = 1 << 14
 
 
@@ -123,8 +124,8 @@ def elementwise_problem(expected: Any, actual: Any) -> str | None:
         longest = max(old.shape, default=0)
         if longest >= _LONG_ROW and old.size <= _FEW_ROWS * longest:
             # In a long signal or a row of logits, some elements are near 0 by chance, and have no
-            # column to show it. They may be as far off as the others are.
-            is_wrong &= gap > gap.max(initial=0, where=~is_wrong)
+            # column to show it. They may be about as far off as the others are.
+            is_wrong &= gap > _UNEVENNESS * gap.max(initial=0, where=~is_wrong)
         if problem := first_difference(old, new, is_wrong):
             return problem
     return None

@@ -102,12 +102,12 @@ class Contract:
 
     def new_feeds(self, trial: Trial, feeds: Feeds) -> Feeds:
         """The new model's inputs, given the original's."""
-        names = {port.name for port in trial.after.inputs}
+        names = {info.name for info in trial.after.inputs}
         return {name: value for name, value in feeds.items() if name in names}
 
     def expected(self, trial: Trial, feeds: Feeds) -> Outputs:
         """What the new model must return, given the original's inputs."""
-        names = {port.name for port in trial.after.outputs}
+        names = {info.name for info in trial.after.outputs}
         return {name: value for name, value in trial.before.run(feeds).items() if name in names}
 
     def cases(self, trial: Trial) -> Iterable[Case]:

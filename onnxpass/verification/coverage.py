@@ -62,7 +62,7 @@ class Coverage:
         compared = {name for observation in whole.observations for name in observation.outputs}
         # An edit's contract need not speak of every output.
         outputs = [o for o in model.graph.outputs if not is_edit or o.name in compared]
-        outputs = [output for output in outputs if 0 not in (output.value.shape or ())]
+        outputs = [o for o in outputs if o.value.shape is None or 0 not in o.value.shape]
         live = reach((o.value for o in outputs), can_matter) | {*self._exits(outputs)}
         self.pending = {change: None for change in self._changes.found if change in live}
         self._runnable: dict[object, bool] = {}
