@@ -131,3 +131,11 @@ def test_a_number_beyond_float32_is_refused():
     model = model_of("g (double[1] x) => (double[1] y) { y = Mul(x, w) }", w=np.array([1e100]))
     with pytest.raises(PassError, match="beyond its range"):
         changed(model, ConvertFloats("float32"))
+
+
+def test_the_weights_of_a_float32_node_are_still_stored_narrow():
+    samples = [{"x": feeds["x"] * 1e6} for feeds in samples_of(4, 32)]
+    result = changed(mlp(), ConvertFloats(), samples).model
+    assert set(types_by_op(result).values()) == {"float32"}
+    assert {weight.dtype for weight in result.graph.initializers} == {DType.FLOAT16}
+    assert 0 < error_of(mlp(), result, samples) < 0.002

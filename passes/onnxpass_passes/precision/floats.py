@@ -40,6 +40,8 @@ _STRETCHES = 24
 _PROBES = 4
 _FEWEST_FOR_BOUND = 8
 _WIDEST_MARGIN = 3
+_LEAST_SHARE, _LEAST_BYTES = 0.002, 2048
+"""A smaller weight is not worth a Cast of its own."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class _Narrowing:
         reasons = {node: reason for node in able if (reason := self._objection(node))}
         safe = [node for node in able if node not in reasons]
         nodes, verdict, sensitive = self._fit(safe)
+        verdict = self._shrink_wide_weights(nodes, verdict)
         reasons |= dict.fromkeys(sensitive, "the budget needs it")
         self._describe(len(nodes), len(able), reasons, verdict)
         interface = self._interface()
@@ -126,18 +129,17 @@ class _Narrowing:
                 [n for n in safe if n in allowed], self.dtype, keep_io=self.keep_io
             )
             verdict = self.samples.judge(self._emulation(nodes), self.budget)
-            error = verdict.error
-            if len(self.samples) >= _FEWEST_FOR_BOUND:
-                error = min(verdict.metrics.get("upper_bound", error), _WIDEST_MARGIN * error)
-            if error <= self.budget.max_error:
+            if (error := self._with_margin(verdict)) <= self.budget.max_error:
                 return nodes, verdict, sensitive
             if stretches is None:
                 stretches = self._ranked_stretches(nodes)
-            if not stretches or not nodes:
+            if not nodes:
                 raise PassError(
                     f"{self.dtype} cannot keep the budget of {self.budget.max_error:g}, even with "
                     "every node in float32. Raise max_error, or keep the inputs and outputs."
                 )
+            if not stretches:
+                sensitive += nodes
             # Squared errors add, so this much of them has to go.
             share, total = 1 - (self.budget.max_error / error) ** 2, sum(s for s, _ in stretches)
             removed = 0.0
@@ -145,6 +147,34 @@ class _Narrowing:
                 squared_error, stretch = stretches.pop()
                 removed += squared_error or math.inf
                 sensitive += stretch
+
+    def _with_margin(self, verdict: Verdict) -> float:
+        if len(self.samples) < _FEWEST_FOR_BOUND:
+            return verdict.error
+        return min(verdict.metrics.get("upper_bound", math.inf), _WIDEST_MARGIN * verdict.error)
+
+    def _shrink_wide_weights(self, nodes: list[Node], verdict: Verdict) -> Verdict:
+        """Store the largest weights of float32 nodes narrow too, as far as the budget allows."""
+        narrow, everyone = set(nodes), list(self.model.graph.walk())
+        sizes = {
+            value: tensor.nbytes
+            for value in (value for node in everyone for value in node.operands)
+            if (tensor := value.constant) and tensor.dtype is DType.FLOAT32
+            if value not in self.unsafe and narrow.isdisjoint(value.users)
+        }
+        least = max(_LEAST_SHARE * _weight_bytes(everyone), _LEAST_BYTES)
+        weights = sorted(
+            (v for v in sizes if sizes[v] > least), key=sizes.__getitem__, reverse=True
+        )
+        while weights:
+            checkpoint = self.model.checkpoint()
+            mixed.store_narrow(weights, self.dtype)
+            found = self.samples.judge(self._emulation(nodes), self.budget)
+            if self._with_margin(found) <= self.budget.max_error:
+                return found
+            checkpoint.rollback()
+            weights = weights[: len(weights) // 2]
+        return verdict
 
     def _ranked_stretches(self, nodes: list[Node]) -> list[tuple[float, list[Node]]]:
         """Runs of neighbouring nodes with their squared errors. The last is best kept wide."""

@@ -153,6 +153,15 @@ def emulate(model: Model, nodes: Iterable[Node], dtype: DType, interface: Collec
     remove_if_unused(rounded)
 
 
+def store_narrow(weights: Iterable[Value], dtype: DType) -> None:
+    """Store weights in `dtype`, although their readers take them as float32."""
+    for weight in weights:
+        b = Builder(weight.graph)
+        narrow = b.constant(weight.constant, dtype, weight.name)
+        weight.replace_uses(b.Cast(narrow, to=DType.FLOAT32))
+        remove_if_unused([weight])
+
+
 def _converted(value: Value, dtype: DType, readers: int) -> Value:
     b, tensor, source = Builder(value.graph), value.constant, value.producer
     # A weight that some node still reads in float32 is not stored twice.
