@@ -1,8 +1,8 @@
 """Seeing to it that each change was executed, and could have moved something that was compared.
 
-What the runs on the whole model miss is tried in three more ways: on other inputs; by comparing
-the tensors just after the change, which brings a branch that was not taken out of its If; and by
-cutting the changed nodes out and comparing them on generated tensors. The rest is unverified.
+What the runs on the whole model miss is tried in three more ways: by comparing the tensors after
+the change, which brings a branch that was not taken out of its If; by cutting the changed nodes out
+and comparing them on generated tensors; and on other inputs. The rest is unverified.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from onnxpass.verification.reach import can_matter, is_step, reach
 from onnxpass.verification.survey import Survey
 
 _MOST_EXPLORATIONS = 32
+_QUICK_LOOKS = 2
 _MOST_PARTS = 200
 _MOST_NAMED = 3
 
@@ -59,7 +60,9 @@ class Coverage:
         self._model, self._start, self._whole, self._after = model, start, whole, after
         self._is_edit, self._runtime = is_edit, whole.trial.before.runtime
         self._changes = Changes(model, start)
-        compared = {name for observation in whole.observations for name in observation.outputs}
+        self._compared = compared = {
+            name for observation in whole.observations for name in observation.outputs
+        }
         # An edit's contract need not speak of every output.
         outputs = [o for o in model.graph.outputs if not is_edit or o.name in compared]
         outputs = [o for o in outputs if o.value.shape is None or 0 not in o.value.shape]
@@ -113,14 +116,15 @@ class Coverage:
         is_last: bool,
     ) -> Verdict:
         """Strike off what the runs of a part have reached, and look for inputs that reach more."""
-        survey = Survey(part, types, roots, self.pending, self._runtime, self._is_trusted)
+        survey = Survey(
+            part, types, roots, self.pending, self._runtime, self._is_trusted, not self._is_edit
+        )
         verdict, observations = Verdict("verified"), verification.observations
-        # Where some changes have to be compared alone anyway, that is the quicker way for all.
-        is_worthwhile = is_last or survey.hopeful.issuperset(self.pending)
-        for observation in observations[: None if is_worthwhile else 1]:
+        for observation in observations[: None if is_last else _QUICK_LOOKS]:
             self._strike(survey.reached(observation))
-        may_explore = is_worthwhile and observations
-        explorations = runner.generator.explorations(observations[0].feeds) if may_explore else ()
+        # Comparing a part alone takes fewer runs than this search, so that comes first if it can.
+        explores = is_last and observations
+        explorations = runner.generator.explorations(observations[0].feeds) if explores else ()
         compared = frozenset(roots)
         for feeds in itertools.islice(explorations, _MOST_EXPLORATIONS):
             if survey.hopeful.isdisjoint(self.pending) or verdict.status == "failed":
@@ -162,6 +166,9 @@ class Coverage:
             yield from ((group, tight) for group in groups.values())
 
     def _is_barrier(self, use: Use) -> bool:
+        """Whether a comparison here shows what the runs on the whole model could not."""
+        if use.node.is_return and use.node.graph is self._model.graph:
+            return self._model.graph.outputs[use.slot].name not in self._compared
         return use.node.is_return or is_step(use) or not self._can_run(use.node)
 
     def _frontier(self, changes: Sequence[Change], stops: Callable[[Use], bool]) -> list[_Pair]:
@@ -194,13 +201,14 @@ class Coverage:
         new = Part.behind([pair.new for pair in pairs], is_given)
         types, roots = new.input_types(), {f"out{i}": pair.new for i, pair in enumerate(pairs)}
         with self._model.journal.visiting(self._start):
-            if not all(pair.old.alive for pair in pairs):
+            # A custom op that only one state has would be fed on one side and not on the other.
+            if not (new.can_be_fed and all(pair.old.alive for pair in pairs)):
                 return Verdict("verified")
             old = Part.behind([pair.old for pair in pairs], is_given)
-            if not old.shares_inputs_with(new):
-                return Verdict("verified")
             feeds = PartFeeds(old.input_types() | types)
             before = Runner(old.to_model(old.outputs, feeds.types), self._runtime)
+        if not old.can_be_fed:
+            return Verdict("verified")
         after = Runner(new.to_model(new.outputs, feeds.types), self._runtime)
         real = [observation.feeds for observation in self._whole.observations[:2]]
         # The last attempt does without the feeds that have failed to reach the changes so far.

@@ -76,13 +76,11 @@ class Part:
             _make_repeatable(node)
         return model
 
-    def shares_inputs_with(self, other: Part) -> bool:
-        """Whether both can be given the same tensors, so that their outputs should agree."""
-        for part in self, other:
-            if len(set(map(_label, part.inputs))) < len(part.inputs):
-                return False
-        own, others = ({_label(v) for v in p.inputs if not v.is_input} for p in (self, other))
-        return own <= others or others <= own
+    @property
+    def can_be_fed(self) -> bool:
+        """Whether the inputs have names of their own, and the model as it is now computes them."""
+        is_present = all(value.alive for value in self.inputs if not value.is_input)
+        return is_present and len(set(map(_label, self.inputs))) == len(self.inputs)
 
     def input_types(self) -> dict[str, Type | None]:
         """The types to generate the inputs by, which for a custom op's results are guesses."""

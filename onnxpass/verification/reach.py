@@ -48,7 +48,9 @@ def reach(roots: Iterable[Value], is_passable: Callable[[Obstacle], bool]) -> se
     while pending:
         value = pending.pop()
         node = value.producer
-        if node is None or node in seen or (may_be_empty(value) and not is_passable(value)):
+        if node is None or (value.shape is not None and 0 in value.shape):
+            continue
+        if (may_be_empty(value) and not is_passable(value)) or node in seen:
             continue
         seen.add(node)
         if follow(node):
@@ -106,12 +108,15 @@ class Probes:
         """The values whose copies `attach` needs."""
         return [_anchor(obstacle) for obstacle in self._probed.values()]
 
-    def attach(self, copy: Model, copies: Sequence[Value]) -> None:
-        """Make the probes the only outputs of `copy`."""
+    def attach(self, copy: Model, copies: Sequence[Value], changes: Collection[Change]) -> None:
+        """Make the probes the only outputs of `copy`.
+
+        An activation right after one of `changes` has to be open in each of its channels.
+        """
         b, outputs = Builder(copy), list[Output]()
         for (key, obstacle), anchor in zip(self._probed.items(), copies, strict=True):
             self._names[key] = f"probe {len(outputs)}"
-            outputs.append(Output(self._names[key], _probe(b, obstacle, anchor)))
+            outputs.append(Output(self._names[key], _probe(b, obstacle, anchor, changes)))
         copy.graph.set_outputs(outputs)
 
     def passed(self, obstacle: Obstacle, readings: Mapping[str, object]) -> bool:
@@ -145,7 +150,7 @@ def _anchor(obstacle: Obstacle) -> Value:
     return node.output
 
 
-def _probe(b: Builder, obstacle: Obstacle, anchor: Value) -> Value:
+def _probe(b: Builder, obstacle: Obstacle, anchor: Value, changes: Collection[Change]) -> Value:
     """A tensor whose elements are all above 0 if the run passes the obstacle."""
     node = anchor.producer
     if isinstance(obstacle, Value) or node is None:
@@ -160,7 +165,21 @@ def _probe(b: Builder, obstacle: Obstacle, anchor: Value) -> Value:
         moved = b.Cast(moved, to=DType.FLOAT32)
     if b.opset >= 9:  # A mask of minus infinity, for one, has made some NaN.
         moved = b.Where(b.IsNaN(moved), np.float32(0), moved)
-    return b.ReduceL1(moved, keepdims=0)
+    return b.ReduceL1(moved, axes=_pooled_axes(obstacle, operand, changes), keepdims=0)
+
+
+def _pooled_axes(gate: Use, operand: Value, changes: Collection[Change]) -> list[int] | None:
+    """All axes but the channels, where new weights may be wrong in one that is dead. Or None."""
+    layer, rank = operand.producer, operand.rank or 0
+    if layer is None or rank < 2 or not ops.has(gate.node, ops.Trait.UNARY):
+        return None
+    weights = [
+        slot for slot, v in enumerate(layer.inputs) if v and v.constant and v.constant.size > 1
+    ]
+    if not any(layer in changes or Use(layer, slot) in changes for slot in weights):
+        return None
+    channels = 1 if layer.is_op("Conv", "ConvTranspose") else rank - 1
+    return [axis for axis in range(rank) if axis != channels]
 
 
 def _body_probe(b: Builder, body: Graph, owner: Node) -> Value:

@@ -29,10 +29,11 @@ class Survey:
         pending: Collection[Change],
         runtime: Runtime,
         is_trusted: Callable[[Use], bool],
+        by_channel: bool,
     ) -> None:
         self._part, self._types, self._roots, self._runtime = part, types, roots, runtime
         self._pending, self._is_trusted = pending, is_trusted
-        self._nodes = set(part.nodes)
+        self._nodes, self._by_channel = set(part.nodes), by_channel
         self._met: dict[Obstacle, None] = {}
         self.hopeful = self._reach(roots, self._meet)
         """What some run might reach."""
@@ -94,7 +95,8 @@ class Survey:
             return probes, None
         copy = self._part.to_model(probes.values, self._types)
         try:
-            probes.attach(copy, [output.value for output in copy.graph.outputs])
+            layers = self._pending if self._by_channel else ()
+            probes.attach(copy, [output.value for output in copy.graph.outputs], layers)
         except UsageError:  # The opset is too old for a probe.
             return probes, None
         return probes, Runner(copy, self._runtime)

@@ -44,11 +44,21 @@ def test_a_right_change_out_of_sight_is_verified(case):
     assert verdict_of(model_text(HIDDEN[case]), as_division("s")).status == "verified"
 
 
-def test_other_inputs_are_tried_first():
-    text = "g (float[8] x) => (float[8] y) <float high = {500}, float k = {2}> { a = Sub(x, high)  s = Mul(a, k)  y = Relu(s) }"
-    wrong, right = verdict_of(text, SwapOp("Mul", "Div")), verdict_of(text, as_division("s"))
-    assert (wrong.status, wrong.reason.startswith("in the output 'y'")) == ("failed", True)
-    assert (right.status, right.notes) == ("verified", ())
+def test_other_inputs_are_tried_where_a_part_hides_its_own_change():
+    text = "g (float[8] x) => (float[8] y) <float high = {500}> { a = Sub(x, high)  y = Relu(a) }"
+
+    def scaled(factor):
+        return Rebuild("y", lambda b, a: b.Relu(b.Mul(b.Sub(b.Add(a, -20.0), -20.0), factor)))
+
+    assert verdict_of(text, scaled(2.0)).status == "failed"
+    assert verdict_of(text, scaled(1.0)).status == "verified"
+
+
+def test_a_wrong_weight_in_a_dead_channel():
+    text = "g (float[N, 4] x) => (float[N, 3] y) { h = Gemm(x, w, bias)  y = Relu(h) }"
+    weights = {"w": np.ones((4, 3), np.float32), "bias": np.float32([9, -1e3, 9])}
+    spoil = Rebuild("h", lambda b, x, w, bias: b.Gemm(x, w.array * np.float32([1, 2, 1]), bias))
+    assert verdict_of(text, spoil, weights).status == "failed"
 
 
 def test_a_change_whose_operand_is_always_empty_is_compared_on_generated_tensors():
