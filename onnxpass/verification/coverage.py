@@ -25,7 +25,7 @@ from onnxpass.runtime.runner import Runner
 from onnxpass.runtime.verify import Observation, Verification
 from onnxpass.verification.changes import Change, Changes, node_of, return_node
 from onnxpass.verification.parts import Part, PartFeeds
-from onnxpass.verification.reach import can_matter, is_step, reach
+from onnxpass.verification.reach import can_matter, is_empty, is_step, reach
 from onnxpass.verification.survey import Survey
 
 _MOST_EXPLORATIONS = 32
@@ -60,13 +60,15 @@ class Coverage:
         self._model, self._start, self._whole, self._after = model, start, whole, after
         self._is_edit, self._runtime = is_edit, whole.trial.before.runtime
         self._changes = Changes(model, start)
-        self._compared = compared = {
-            name for observation in whole.observations for name in observation.outputs
-        }
+        self._compared = {name for run in whole.observations for name in run.outputs}
         # An edit's contract need not speak of every output.
-        outputs = [o for o in model.graph.outputs if not is_edit or o.name in compared]
-        outputs = [o for o in outputs if o.value.shape is None or 0 not in o.value.shape]
-        live = reach((o.value for o in outputs), can_matter) | {*self._exits(outputs)}
+        exits = [
+            Use(return_node(model.graph), slot)
+            for slot, output in enumerate(model.graph.outputs)
+            if (not is_edit or output.name in self._compared) and not is_empty(output.value)
+        ]
+        roots = filter(None, (node.inputs[slot] for node, slot in exits))
+        live = reach(roots, can_matter) | set(exits)
         self.pending = {change: None for change in self._changes.found if change in live}
         self._runnable: dict[object, bool] = {}
 
@@ -89,11 +91,6 @@ class Coverage:
         if verdict.status == "failed" or not self.pending:
             return verdict
         return verdict + Verdict("unverified", reason=self._unseen())
-
-    def _exits(self, outputs: Collection[object]) -> Iterator[Use]:
-        graph = self._model.graph
-        slots = (slot for slot, output in enumerate(graph.outputs) if output in outputs)
-        return (Use(return_node(graph), slot) for slot in slots)
 
     def _unseen(self) -> str:
         nodes = list(dict.fromkeys(map(node_of, self.pending)))

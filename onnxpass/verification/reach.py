@@ -48,7 +48,7 @@ def reach(roots: Iterable[Value], is_passable: Callable[[Obstacle], bool]) -> se
     while pending:
         value = pending.pop()
         node = value.producer
-        if node is None or (value.shape is not None and 0 in value.shape):
+        if node is None or is_empty(value):
             continue
         if (may_be_empty(value) and not is_passable(value)) or node in seen:
             continue
@@ -85,6 +85,11 @@ def is_step(use: Use) -> bool:
     value = use.node.inputs[use.slot]
     is_computed = value is not None and value.constant is None and value.dtype.is_float
     return is_computed and ops.has(use.node, ops.Trait.STEP)
+
+
+def is_empty(value: Value) -> bool:
+    """Whether a tensor never has elements, so that no change can show in it."""
+    return value.shape is not None and 0 in value.shape
 
 
 def may_be_empty(value: Value) -> bool:
