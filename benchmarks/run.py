@@ -1,6 +1,7 @@
 """Measure onnxpass beside its peers, and print the tables of docs/benchmarks.md."""
 
 import argparse
+import compileall
 import shutil
 import statistics
 import subprocess
@@ -129,6 +130,9 @@ def print_speed_ups(title, table, tools):
 
 
 def cost(corpus, args):
+    # A wheel comes compiled, and an editable install may not be.
+    for folder in "onnxpass", "passes":
+        compileall.compile_dir(HERE.parent / folder, quiet=1)
     tools = {"onnxpass": ["--no-verify"], "onnxsim": []}
     units = [f"{tool}, {unit}" for unit in ("CPU s", "peak MB", "nodes left") for tool in tools]
     heading("The tools' own cost", "Model", "MB", *units)
