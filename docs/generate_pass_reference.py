@@ -1,28 +1,15 @@
 """Print docs/passes.md from the passes' own declarations."""
 
 import inspect
-import itertools
 
 import onnxpass
+from onnxpass.cli.commands.passes import JOBS, job_of
 from onnxpass.pipeline.options import describe, options_of
 
 HEAD = """# Pass reference
 
 `make docs` writes this page from the passes themselves. Each name works in pipeline text, as a
 subcommand with hyphens, and as a class of `onnxpass_passes` in CamelCase."""
-
-FAMILIES = {
-    "optimize": "The default pipeline",
-    "cleanup": "Clean-up",
-    "fuse": "Fusions into standard ops",
-    "speed": "Speed in onnxruntime",
-    "edit": "Edits",
-    "interop": "Types, opsets and other libraries",
-}
-
-
-def family(cls):
-    return list(FAMILIES).index(cls.__module__.split(".")[1])
 
 
 def table(header, rows):
@@ -48,11 +35,11 @@ def section(cls):
 
 def page():
     yield HEAD
-    passes = [c for c in onnxpass.registry().values() if c.__module__.startswith("onnxpass_passes")]
-    for index, members in itertools.groupby(sorted(passes, key=family), family):
-        yield f"## {list(FAMILIES.values())[index]}"
-        for cls in members:
-            yield from section(cls)
+    for job in JOBS.values():
+        yield f"## {job}"
+        for cls in onnxpass.registry().values():
+            if job_of(cls) == job:
+                yield from section(cls)
 
 
 if __name__ == "__main__":

@@ -248,7 +248,7 @@ def data_slots(example):
     return [slot for slot in float_slots(example) if slot < 2]
 
 
-def round_operands(example):
+def round_operands(example, moved):
     """Operands made of whole numbers, halves and zeros, where steps and singularities lie."""
     slots = float_slots(example)
     for step in 1, 0.5, 0.05:
@@ -256,15 +256,17 @@ def round_operands(example):
             example.operands,
             {s: np.asarray(np.round(example.operands[s] / step) * step) for s in slots},
         )
-    for slot, number in itertools.product(data_slots(example), (0, 1, 0.5, 1.5)):
-        yield replaced(example.operands, {slot: np.full_like(example.operands[slot], number)})
+    ones = replaced(example.operands, {s: np.ones_like(example.operands[s]) for s in slots})
+    for others in [example.operands] if moved == data_slots(example) else [example.operands, ones]:
+        for slot, number in itertools.product(moved, (0, 1, 0.5, 1.5)):
+            yield replaced(others, {slot: np.full_like(others[slot], number)})
 
 
-def jumps(example):
-    """Whether moving the floats by a few rounding steps can move a result a thousand times as far."""
-    for operands in round_operands(example):
+def jumps(example, slots):
+    """Whether moving these floats by a few rounding steps can move a result a thousand times as far."""
+    for operands in round_operands(example, slots):
         before = example.run(operands)
-        for slot, sign in itertools.product(data_slots(example) if before else (), (1, -1)):
+        for slot, sign in itertools.product(slots if before else (), (1, -1)):
             array = operands[slot]
             steps = sign * 5e-7 * np.linspace(1, 0.3, array.size).reshape(array.shape)
             shift = steps * np.clip(np.nan_to_num(np.abs(array)), 1, 100)
@@ -283,8 +285,8 @@ def test_just_the_steps_and_singular_ops_jump(examples):
     steady = [e for e in examples if not ops.has(e.lifted(), Trait.RANDOM)]
     steep = having(steady, Trait.STEP | Trait.SINGULAR)
     smooth = [e for e in steady if all(e is not other for other in steep)]
-    assert not (names := [e.name for e in smooth[:12] if jumps(e)]), names
-    assert not steep or any(map(jumps, steep))
+    assert not (names := [e.name for e in smooth[:12] if jumps(e, data_slots(e))]), names
+    assert not steep or any(jumps(e, float_slots(e)) for e in steep)
 
 
 def test_masking_ops_can_ignore_an_operand(examples):
