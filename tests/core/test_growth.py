@@ -44,7 +44,10 @@ def calls(work, model):
         (wide, replace_every_operand),
         (many_outputs, lambda model: onnxpass.diff(model, model.copy(), values=False)),
         (many_outputs, lambda model: model.graph.set_outputs(model.graph.outputs[::-1])),
-        (many_outputs, lambda model: onnxpass.run(model, 'retype(types={"y*": "float16"})', verify=False)),
+        (
+            many_outputs,
+            lambda model: onnxpass.run(model, 'retype(types={"y*": "float16"})', verify=False),
+        ),
     ],
     ids=["diff wide", "rewire wide", "diff outputs", "reverse outputs", "retype outputs"],
 )

@@ -61,7 +61,7 @@ def test_set_shape_rebuilds_a_detector_and_names_its_stride():
     refused(detector(anchor_free, 1, 16, 16), pipeline.format(20), "must be a multiple of 8")
 
 
-RNN = "t = Transpose<perm=[1,0,2]>(x) y, z = RNN<hidden_size=1, direction=\"bidirectional\">(t, W(2, 1, 1), W(2, 1, 1), W(2, 2), , h)"
+RNN = 't = Transpose<perm=[1,0,2]>(x) y, z = RNN<hidden_size=1, direction="bidirectional">(t, W(2, 1, 1), W(2, 1, 1), W(2, 2), , h)'
 
 
 @pytest.mark.parametrize(
@@ -89,8 +89,14 @@ def test_axes_by_input_through_a_bidirectional_layer(pipeline):
         ("y = Gather<axis=-2>(x, #3)", "seq must be at least 4"),
         ("y = Reshape(x, [1, -1, 6])", "seq must be a multiple of 3"),
         ("n = Shape<start=1, end=2>(x) f = Cast<to=1>(n) y = Div(x, f)", "seq may have any size"),
-        ("n = Shape<start=1, end=2>(x) p = Concat<axis=0>([0, 0, 0, 0], n, [0]) y = Pad(x, p)", "seq may have any size"),
-        ("n = Shape<start=1, end=2>(x) t = Slice(W(30, 2), [0], n) y = Add(x, t)", "seq must be at most 30"),
+        (
+            "n = Shape<start=1, end=2>(x) p = Concat<axis=0>([0, 0, 0, 0], n, [0]) y = Pad(x, p)",
+            "seq may have any size",
+        ),
+        (
+            "n = Shape<start=1, end=2>(x) t = Slice(W(30, 2), [0], n) y = Add(x, t)",
+            "seq must be at most 30",
+        ),
     ],
 )
 def test_no_cap_but_what_the_graph_has(body, note):
@@ -102,7 +108,9 @@ def test_no_cap_but_what_the_graph_has(body, note):
 
 
 def test_a_guess_keeps_its_guard_and_a_table_is_the_limit():
-    assert "seq must be at most 16. If the guesses hold" in notes(encoder(shape=(1, 16)), LENGTH)[-1]
+    assert (
+        "seq must be at most 16. If the guesses hold" in notes(encoder(shape=(1, 16)), LENGTH)[-1]
+    )
     refused(encoder(shape=(1, 16)), 'unfreeze(axes={1: "seq"}, max_length=129)', "at most 128")
 
 
@@ -144,9 +152,27 @@ def test_a_setting_that_may_hold_the_length_is_refused(body, message):
 @pytest.mark.parametrize(
     ("inputs", "body", "pipeline", "advice", "followed"),
     [
-        ("float[1,12] x", "y = Slice(x, [7], [99], [1])", LENGTH, "Use pad_dynamic", 'pad_dynamic(axes={1: "seq"})'),
-        ("float[1,12] x", "y = Gather<axis=1>(x, #11)", LENGTH, "allow_leaks=True works", 'pad_dynamic(axes={1: "seq"}, allow_leaks=True)'),
-        ("float[4,3] x", "y = Softmax<axis=0>(x)", BATCH, 'pass batch=""', 'unfreeze(axes={0: "batch"}, batch="")'),
+        (
+            "float[1,12] x",
+            "y = Slice(x, [7], [99], [1])",
+            LENGTH,
+            "Use pad_dynamic",
+            'pad_dynamic(axes={1: "seq"})',
+        ),
+        (
+            "float[1,12] x",
+            "y = Gather<axis=1>(x, #11)",
+            LENGTH,
+            "allow_leaks=True works",
+            'pad_dynamic(axes={1: "seq"}, allow_leaks=True)',
+        ),
+        (
+            "float[4,3] x",
+            "y = Softmax<axis=0>(x)",
+            BATCH,
+            'pass batch=""',
+            'unfreeze(axes={0: "batch"}, batch="")',
+        ),
     ],
 )
 def test_the_advice_of_a_refusal_works(inputs, body, pipeline, advice, followed):
@@ -199,7 +225,9 @@ def test_noise_that_two_nodes_read_stays_the_same_noise():
     ],
 )
 def test_rows_of_different_sizes_are_refused(text):
-    refused(parse_model(text), BATCH, "gives each row of output 'y' a size of its own", verify=False)
+    refused(
+        parse_model(text), BATCH, "gives each row of output 'y' a size of its own", verify=False
+    )
 
 
 def test_a_scan_with_rows_on_later_axes_and_an_empty_output():
@@ -224,10 +252,19 @@ def test_a_selection_that_ends_in_a_fixed_size_runs_row_by_row():
         ("g (float[1,4] x) => (float[1,4] y) { y = Trilu(x) }", (3, 4)),
         ("g (float[1,4] x) => (float[1] y) { y = ReduceSum<keepdims=0>(x) }", (3,)),
         ("g (float[1,4] x) => (float[1,4] y) { s = Shape(x) y = ConstantOfShape(s) }", (3, 4)),
-        ("g (float[1,4] x) => (float[1,4] y) { n = Size(x) f = CastLike(n, x) y = Div(x, f) }", (3, 4)),
-        ("g (float[1,4] x) => (float[1,8] y) <int64[2] s = {8, 1}> { y = Resize<axes=[-1,0]>(x, , , s) }", (3, 8)),
-        ("""g (float[1,N] x) => (float[1,M] y) <int64[3] zeros = {0, 0, 0}>
-        { n = Shape<start=1>(x) pads = Concat<axis=0>(zeros, n) y = Pad(x, pads) }""", (3, 8)),
+        (
+            "g (float[1,4] x) => (float[1,4] y) { n = Size(x) f = CastLike(n, x) y = Div(x, f) }",
+            (3, 4),
+        ),
+        (
+            "g (float[1,4] x) => (float[1,8] y) <int64[2] s = {8, 1}> { y = Resize<axes=[-1,0]>(x, , , s) }",
+            (3, 8),
+        ),
+        (
+            """g (float[1,N] x) => (float[1,M] y) <int64[3] zeros = {0, 0, 0}>
+        { n = Shape<start=1>(x) pads = Concat<axis=0>(zeros, n) y = Pad(x, pads) }""",
+            (3, 8),
+        ),
     ],
 )
 def test_each_row_is_the_frozen_result(text, shape):
