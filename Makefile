@@ -6,11 +6,16 @@ KERAS_VENV ?= .venv-keras
 BENCH_VENV ?= .venv-benchmarks
 # OpenCV 4 and 5 are one package, so 4 needs an environment of its own.
 OPENCV4_VENV ?= .venv-opencv4
+# The oldest versions that pyproject.toml allows. CI gives this one Python 3.10.
+LOWEST_VENV ?= .venv-lowest
 
-.PHONY: test test-keras test-opencv4 lint demo docs
+.PHONY: test test-lowest test-keras test-opencv4 lint demo docs
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -n auto
+
+test-lowest: $(LOWEST_VENV)/installed
+	$(LOWEST_VENV)/bin/pytest -q -n auto
 
 test-keras: $(KERAS_VENV)/installed
 	$(KERAS_VENV)/bin/pytest -q tests/keras_import
@@ -39,6 +44,9 @@ benchmark-targets: $(BENCH_VENV)/installed $(OPENCV4_VENV)/installed
 	$(OPENCV4_VENV)/bin/python benchmarks/targets.py matrix --runtimes opencv --corpus build/benchmarks/corpus
 	$(OPENCV4_VENV)/bin/python benchmarks/targets.py node-tests --runtimes opencv
 
+benchmark-precision: $(BENCH_VENV)/installed
+	$(BENCH_VENV)/bin/python benchmarks/precision.py
+
 # benchmark-nodes, benchmark-latency or benchmark-cost
 benchmark-%: $(BENCH_VENV)/installed
 	$(BENCH_VENV)/bin/python benchmarks/run.py $*
@@ -46,6 +54,11 @@ benchmark-%: $(BENCH_VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+$(LOWEST_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST_VENV)
+	$(LOWEST_VENV)/bin/pip install -q -e ".[view]" onnx==1.19.0 onnxruntime==1.23.0 hatchling hypothesis pytest-xdist
 	touch $@
 
 $(KERAS_VENV)/installed: pyproject.toml

@@ -124,7 +124,7 @@ class Frame:
             except NotKnown:
                 pass
             except Exception as error:
-                error.add_note(f"This happened while inferring the types of {node}.")
+                error.__notes__ = [f"This happened while inferring the types of {node}."]
                 raise
         return infer_without_rule(site)
 

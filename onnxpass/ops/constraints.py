@@ -62,7 +62,7 @@ def has_kernel(node: Node, dtypes: Mapping[str, DType] | None = None) -> bool:
     kernels = [
         kernel
         for kernel in _kernels()[node.domain, node.op_type]
-        if _serves(*kernel.version_range, schema.since_version)
+        if _serves(kernel.version_range, schema.since_version)
     ]
     if not kernels:
         is_defined = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
@@ -80,8 +80,9 @@ def has_kernel(node: Node, dtypes: Mapping[str, DType] | None = None) -> bool:
     )
 
 
-def _serves(first: int, last: int, version: int) -> bool:
+def _serves(versions: tuple[int, int], version: int) -> bool:
     """A kernel whose range has no end serves only the version of the op that it was written for."""
+    first, last = versions
     return version == first or first < version <= last < _OPEN_END
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,11 @@ from onnxpass.errors import FileError, UsageError, did_you_mean
 from onnxpass.io.files import input_file
 from onnxpass.ir.graph import Node, Value
 from onnxpass.ir.types import DType
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 PROFILE_VERSION = 1
 

@@ -57,5 +57,6 @@ def _arithmetic(nodes: Iterable[Node]) -> Counter[Hashable]:
         is_float = any(value.dtype.is_float for value in node.results)
         if floats and is_float and not ops.has(node, ops.Trait.MOVING):
             numbers = [item for item in node.attributes.values() if isinstance(item, float)]
-            found[node.op_type, *numbers, *(v.constant.digest for v in floats if v.constant)] += 1
+            digests = [value.constant.digest for value in floats if value.constant]
+            found[(node.op_type, *numbers, *digests)] += 1
     return found

@@ -63,9 +63,9 @@ class Onnxoptimizer(Pass):
         with tempfile.TemporaryDirectory(prefix="onnxpass-") as folder:
             source, target = Path(folder, "in.onnx"), Path(folder, "out.onnx")
             source.write_bytes(proto.SerializeToString())
-            command = [sys.executable, "-P", "-c", _CHILD, str(source), str(target), *self.passes]
-            try:
-                done = subprocess.run(command, capture_output=True, timeout=_SECONDS, check=False)
+            command = [sys.executable, "-c", _CHILD, str(source), str(target), *self.passes]
+            try:  # Python would import from the user's working folder, so it gets this one.
+                done = subprocess.run(command, capture_output=True, timeout=_SECONDS, cwd=folder)
             except subprocess.TimeoutExpired:
                 raise PassError(f"onnxoptimizer did not end within {_SECONDS} s") from None
             if not done.returncode:
