@@ -109,9 +109,10 @@ def _exported(source: Any) -> Model:
 
     with (
         tempfile.TemporaryDirectory(prefix="onnxpass-") as folder,
-        warnings.catch_warnings(action="ignore"),
+        warnings.catch_warnings(),
         contextlib.redirect_stdout(io.StringIO()),
     ):
+        warnings.simplefilter("ignore")
         target = Path(folder, "model.onnx")
         try:
             # Without a signature, Keras refuses a model that was loaded and never called.

@@ -90,7 +90,8 @@ def assert_rewrites(
     assert result.verdict is not None
     if result.verdict.status != "verified" and not _adds_custom_op(model, ops_before):
         raise VerificationError(str(result.verdict))
-    with warnings.catch_warnings(action="ignore", category=OnnxpassWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", OnnxpassWarning)
         lowered = load(model.to_proto())
     if isinstance(after, str):
         expected = parse_model(after, opset=model.opset, weights=weights)
@@ -141,7 +142,8 @@ def _rules(subject: Subject) -> Sequence[Rule]:
 
 def _run(subject: Subject, model: Model, **options: Any) -> Result:
     pipeline = subject if isinstance(subject, str | Pass) else _Apply(tuple(_rules(subject)))
-    with warnings.catch_warnings(action="ignore", category=OnnxpassWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", OnnxpassWarning)
         result = run(model, pipeline, **options)
     # A pass that recovers would otherwise hide a wrong rule.
     if result.left_out:

@@ -58,7 +58,8 @@ def transformed(proto, pipeline):
     A crash inside a pass or a rule, and an invalid result, are not refusals: they raise.
     """
     model = onnxpass.load(proto)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         warnings.filterwarnings("error", ".*was left out")
         try:
             onnxpass.run(model, pipeline, verify=False)

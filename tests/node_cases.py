@@ -43,7 +43,8 @@ def same(want, got, rtol=1e-3, atol=1e-7):
 
 @functools.cache
 def all_cases():
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         return collect_testcases()
 
 

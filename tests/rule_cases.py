@@ -55,7 +55,8 @@ def build(inputs, body, opset=18):
     model = parse_model(f"g ({inputs}) => ({outputs}) {{ {body} }}", opset=opset, weights=weights)
     typed = [onnxpass.Output(o.name, o.value, o.value.type.to_proto()) for o in model.graph.outputs]
     model.graph.set_outputs(typed)
-    with warnings.catch_warnings(action="ignore"):  # The outputs had no types when it was parsed.
+    with warnings.catch_warnings():  # The outputs had no types when it was parsed.
+        warnings.simplefilter("ignore")
         return onnxpass.load(model.to_proto())
 
 

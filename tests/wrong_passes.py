@@ -44,7 +44,8 @@ def as_division(name):
 def verdict_of(text, pipeline, weights=None, opset=18, **options):
     model = parse_model(text, weights=weights, opset=opset)
     try:
-        with warnings.catch_warnings(action="ignore", category=onnxpass.OnnxpassWarning):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", onnxpass.OnnxpassWarning)
             return onnxpass.run(model, pipeline, **options).verdict
     except VerificationError as error:
         return error.verdict

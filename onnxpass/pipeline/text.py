@@ -29,7 +29,8 @@ def parse_pipeline(text: str, passes: Registry | None = None) -> list[Pass]:
         raise UsageError(f"the pipeline is longer than {MAX_TEXT_LENGTH} characters")
     source = "\n".join(line.lstrip() for line in text.split("\n"))
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             statements = ast.parse(source).body
     except SyntaxError as error:
         place = f" in line {error.lineno}: {error.text.strip()[:80]}" if error.text else ""

@@ -45,7 +45,8 @@ def fixed(proto, name, size):
 
 
 def told(proto, pipeline):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         return onnxpass.run(onnxpass.load(proto), pipeline, verify=False)
 
 

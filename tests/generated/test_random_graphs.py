@@ -83,7 +83,8 @@ def check_graph(seed):
 
     pipeline = PIPELINES[seed % len(PIPELINES)]
     start, original = model.journal.position, model.to_proto().SerializeToString()
-    with warnings.catch_warnings(action="error", category=onnxpass.OnnxpassWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", onnxpass.OnnxpassWarning)
         warnings.filterwarnings("ignore", "attention was fused")
         onnxpass.run(model, pipeline, verify=False)
         optimized = model.to_proto()

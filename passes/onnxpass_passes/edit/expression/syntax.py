@@ -64,7 +64,8 @@ class Expression:
         if len(self.text) > MAX_LENGTH:
             raise UsageError(f"an expression may have at most {MAX_LENGTH} characters")
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 return ast.parse(self.text, mode="eval").body
         except SyntaxError as error:
             raise UsageError(f"cannot read {self.quote()}: {error.msg}. {_QUOTING}") from None
