@@ -5,6 +5,7 @@ import onnxpass
 from editing import edited, interface, outputs, refused
 from networks import cnn, encoder, tokens
 from onnxpass import OnnxpassWarning, RunError, Runner
+from onnxpass.testing import parse_model
 from rule_cases import build
 
 PAD = 'pad_dynamic(axes={1: "seq"})'
@@ -201,6 +202,46 @@ def test_set_shape(start, shape):
     )
     assert interface(model).endswith(f"hidden: float32[{shape[0]}, {shape[1]}, 16]")
     assert_like_dynamic(model, tokens(np.ones(shape)))
+
+
+@pytest.mark.parametrize("start", [(1, "S"), ("B", 16)])
+def test_a_fixed_and_a_dynamic_size_change_at_once(start):
+    model = edited(encoder(shape=start), 'set_shape(shapes={"*": [3, 9]})')
+    assert interface(model).endswith("hidden: float32[3, 9, 16]")
+    assert_like_dynamic(model, tokens(np.ones((3, 9))))
+
+
+@pytest.mark.filterwarnings("ignore:unverified")
+@pytest.mark.parametrize("later", ["", ", optimize", ', rename(names={"y": "z"})'])
+@pytest.mark.parametrize("size", [8, 16])
+def test_nodes_that_were_not_adapted_are_never_verified(size, later):
+    # 7 may have been "the sixth from the end", and the node runs whether it was or not.
+    pipeline = f'set_shape(shapes={{"x": [1, {size}]}}){later}'
+    inputs, body = "float[1,12] x", "y = Gather<axis=1>(x, #7)"
+    with pytest.warns(OnnxpassWarning, match="no constant was adapted"):
+        assert onnxpass.run(build(inputs, body), pipeline).verdict.status == "unverified"
+    refused(build(inputs, body), pipeline, "unverified", require_verified=True)
+
+
+GUESSED_MEAN = """g (float[1,12] x) => (float[1,1] y, float[1,12] z) <int64[1] axis = {1}, float n = {12}> {
+  s = ReduceSum(x, axis)  y = Div(s, n)  z = Relu(x) }"""
+
+
+@pytest.mark.parametrize("size", [5, "seq"])
+def test_set_shape_is_not_verified_on_a_guess_that_nothing_confirms(size):
+    with pytest.warns(OnnxpassWarning, match="padding shows in 'y', so a guess stays unconfirmed"):
+        result = onnxpass.run(
+            parse_model(GUESSED_MEAN), f'set_shape(shapes={{"x": [1, {size!r}]}})'
+        )
+    assert result.verdict.status == "unverified"
+
+
+def test_what_can_be_compared_beside_an_unconfirmed_guess_still_is(monkeypatch):
+    def spoil(model, *_):
+        model.value("z").producer.op_type = "Neg"
+
+    monkeypatch.setattr("onnxpass_passes.edit.dynamic.set_shape.declare_outputs", spoil)
+    refused(parse_model(GUESSED_MEAN), 'set_shape(shapes={"x": [1, 5]})', "verification failed")
 
 
 def test_inputs_that_share_a_dim_follow():

@@ -126,6 +126,44 @@ def test_a_number_that_equals_the_size_is_warned_of():
         edited(build("float[1,64] x", "y = Div(x, $64)"), LENGTH)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "body", "number"),
+    [
+        ("float[1,100] x", "y = Mul(x, $0.1)", "the square root of 100"),
+        ("float[1,50] x", "s = ReduceSum(x, [1]) y = Div(s, $7.0710678)", "the square root of 50"),
+        ("float[1,50] x", "s = ReduceSumSquare(x, [1]) y = Div(s, $49)", "50 - 1"),
+        ("float[1,50,3] x", "f = Flatten(x) y = Div(f, $150)", "the number 150"),
+        ("float[1,50,3] x", "f = Slice(x, [0], [999999999], [1], [1]) y = Div(f, $49)", "50 - 1"),
+    ],
+)
+def test_a_number_that_is_derived_from_the_size_is_warned_of(inputs, body, number):
+    with pytest.warns(OnnxpassWarning, match=f"'y' holds {number} or .* comes from 'seq'"):
+        edited(build(inputs, body), LENGTH)
+
+
+@pytest.mark.parametrize(
+    ("body", "number"),
+    [
+        ("s = ReduceSum(x, [2, 3]) y = Div(s, $6400)", 6400),
+        ("p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) y = Div(p, $40)", 40),
+    ],
+)
+def test_the_size_of_a_feature_map_in_a_number_is_warned_of(body, number):
+    with pytest.warns(OnnxpassWarning, match=f"Div 'y' holds the number {number}"):
+        edited(build("float[1,1,80,80] x", body), IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "pipeline"),
+    [
+        ("float[1,64,64] x", "t = Transpose<perm=[0,2,1]>(x) s = MatMul(x, t) y = Div(s, $8)", LENGTH),
+        ("float[1,1,64,64] x", "y = Mul(x, $8)", IMAGE),
+    ],
+)  # fmt: skip
+def test_the_scale_of_attention_and_a_stride_are_not_taken_for_a_root(inputs, body, pipeline):
+    assert not onnxpass.run(build(inputs, body), pipeline).warnings
+
+
 def test_a_guess_that_cannot_be_confirmed_says_what_to_do():
     model = encoder(shape=(1, 16), mask="none")
     with pytest.raises(VerificationError, match="turn verification off"):

@@ -46,6 +46,7 @@ class ByFrozenModel(Contract):
 
     Padding is not always neutral: a backward RNN or an unmasked mean reads it. Then the original
     says nothing of a shorter input, as it never does of a longer one, and the result is only run.
+    If such a length rests on a guess, nothing confirms that, and the result is unverified.
     """
 
     paddings: Sequence[Padding]
@@ -59,6 +60,12 @@ class ByFrozenModel(Contract):
     """The lengths along which the padding may show. Along the others that is a failure."""
     measuring: frozenset[str] = frozenset()
     """The outputs that read a length as a number, which padding changes."""
+    guessed: frozenset[str] = frozenset()
+    """The lengths that rest on a guess."""
+    starts_from_result: bool = False
+    """Take the samples from feeds for the new model, in which dynamic sizes have changed too."""
+    _unconfirmed: dict[str, None] = field(default_factory=dict)
+    """The outputs that would have to confirm a guess, and read the padding."""
     _comparable: dict[str, set[str]] = field(default_factory=dict)
     """For each set of lengths that was tried, the outputs that the original speaks of."""
 
@@ -77,9 +84,7 @@ class ByFrozenModel(Contract):
 
     @property
     def advice(self) -> str:  # type: ignore[override]
-        if self.original is None or all(
-            padding.length.name in self.leaky for padding in self.paddings
-        ):
+        if self.guessed <= self.leaky:
             return ""
         return (
             "A guess about a length is confirmed only by a model that ignores the padding. If it "
@@ -88,7 +93,8 @@ class ByFrozenModel(Contract):
         )
 
     def cases(self, trial: Trial) -> Iterator[Case]:
-        given = (row for feeds in trial.given for row in self._split(feeds))
+        whole = trial.after.usable_feeds(trial.given) if self.starts_from_result else trial.given
+        given = (row for feeds in whole for row in self._split(feeds))
         samples = frozen_feeds(trial.before, itertools.islice(given, _MAX_SAMPLES), self.paddings)
         counts = self.rows.counts if self.rows else [1]
         # Feeds that look for trouble get the first two cases only, so those have several rows.
@@ -111,6 +117,13 @@ class ByFrozenModel(Contract):
                 continue  # The original takes no such padded input.
             if not turn or not case.expected or any(map(np.size, case.expected.values())):
                 yield case
+        if self._unconfirmed:
+            # This comes last, so that a difference in what can be compared still fails.
+            yield Case(case.feeds, {}, select=self._give_up)
+
+    def _give_up(self, outputs: Outputs) -> Outputs:
+        names = ", ".join(map(repr, self._unconfirmed))
+        raise RunError(f"the original's padding shows in {names}, so a guess stays unconfirmed")
 
     def _told_outputs(self, trial: Trial, feeds: Feeds, sizes: Mapping[str, int]) -> set[str]:
         """The outputs of which the original tells what they are at these lengths."""
@@ -123,9 +136,12 @@ class ByFrozenModel(Contract):
             if names and self.original and name in self.leaky and sizes[name] < frozen[name]:
                 test = LeakTest(self.original, padding, self.layouts, runtime, _NO_LEAK)
                 try:
-                    names -= {*self.measuring, *test.leaks(feeds, [frozen | {name: sizes[name]}])}
+                    leaks = {*self.measuring, *test.leaks(feeds, [frozen | {name: sizes[name]}])}
                 except RunError:
-                    return set()
+                    leaks = set(names)
+                names -= leaks
+                if name in self.guessed:
+                    self._unconfirmed |= dict.fromkeys(sorted(leaks))
         return names
 
     def _case(

@@ -37,6 +37,11 @@ class Rewritten:
     """The outputs whose values are computed from a length as a number."""
     warnings: Sequence[str]
 
+    @property
+    def guessed(self) -> frozenset[str]:
+        """The names of the lengths that rest on a guess."""
+        return frozenset(name for guess in self.limits.guesses for name in guess.lengths)
+
 
 def output_layouts(
     model: Model,

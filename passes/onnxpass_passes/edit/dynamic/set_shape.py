@@ -163,7 +163,7 @@ def _change_inputs(model: Model, context: Context, changes: _Changes) -> Contrac
             checkpoint.rollback()
             contract, advice = OnlyRuns(), f"It could not be adapted, because {error}."
             context.warn(f"{error}, so no constant was adapted to the new shapes")
-        if not is_all or 0 in targets.values():
+        if 0 in targets.values():
             contract = OnlyRuns()
     with readers_checked(model, [find_input(model, name) for name, _ in changes], advice):
         for (name, axis), size in changes.items():
@@ -238,8 +238,10 @@ def _change_frozen(
         trial_sizes(paddings, valid),
         Rows(batch, rewritten.row_axes, counts) if batch else None,
         original,
-        frozenset(length.name for length in lengths),
-        rewritten.measuring,
+        leaky=frozenset(length.name for length in lengths),
+        measuring=rewritten.measuring,
+        guessed=rewritten.guessed,
+        starts_from_result=not is_all,
     )
 
 

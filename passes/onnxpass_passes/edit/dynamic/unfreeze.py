@@ -78,8 +78,9 @@ class Unfreeze(Edit):
             trial_sizes(paddings, valid),
             Rows(batch, rewritten.row_axes) if batch else None,
             original,
-            frozenset(n.name for n in lengths if not rewritten.limits.guesses_for(n.name)),
-            rewritten.measuring,
+            leaky=frozenset(length.name for length in lengths) - rewritten.guessed,
+            measuring=rewritten.measuring,
+            guessed=rewritten.guessed,
         )
 
     def _batch(self, model: Model, context: Context, chosen: Sequence[NewDim]) -> NewDim | None:
