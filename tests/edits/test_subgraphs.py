@@ -93,6 +93,42 @@ def test_a_site_inside_a_function_is_reached_as_advised():
     assert list(edited(model, ["inline_functions", rewrite]).op_counts()) == ["Max"]
 
 
+CALLS = """<ir_version: 10, opset_import: ["": 18, "a": 1]>
+  g (float[2,2] x) => (float[2,2] y) <float six = {6}> {
+    s = a.Gate(x)  m = Mul(x, s)  r = Sigmoid(m)  y = a.Scale(r, six) }
+  <domain: "a", opset_import: ["": 18]> Gate (p) => (q) { q = Sigmoid(p) }
+  <domain: "a", opset_import: ["": 18]> Scale (p, k) => (q) { q = Div(p, k) }"""
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        Rewrite("x * Sigmoid(x)", "x / (1 + Exp(-x))"),
+        Rewrite("x / 6", "x * (1 / 6)"),
+        Outline("b::SiLU", "x * Sigmoid(x)"),
+        Replace(op_types=["Div"], expression="_ * (1 / _1)"),
+        'remove_nodes(op_types=["Div"])',
+    ],
+)
+def test_a_site_that_only_inlining_shows_is_named(edit):
+    refused(parse_model(CALLS), edit, "only inside functions. Run inline_functions first")
+    before = edited(parse_model(CALLS), "inline_functions").op_counts()
+    assert edited(parse_model(CALLS), ["inline_functions", edit]).op_counts() != before
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        Rewrite("Sigmoid(x)", "1 / (1 + Exp(-x))"),
+        Replace(op_types=["Sigm*"], expression="1 / (1 + Exp(-_))"),
+    ],
+)
+def test_sites_that_stay_inside_functions_are_warned_of(edit):
+    with pytest.warns(OnnxpassWarning, match="stays as it is inside functions"):
+        counts = edited(parse_model(CALLS), edit).op_counts()
+    assert (counts["Exp"], counts["Sigmoid"], counts["a.Gate"]) == (1, 1, 1)
+
+
 def test_outline_makes_calls_of_one_function():
     model = edited(parse_model(SILUS, opset=13), Outline("acme::SiLU", "x * Sigmoid(x)"))
     assert [key[:2] for key in model.functions] == [("acme", "SiLU")]

@@ -20,14 +20,9 @@ from onnxpass import (
 from onnxpass_passes.cleanup import EliminateDeadNodes
 from onnxpass_passes.common.contracts import SameTensors
 from onnxpass_passes.common.interface import boundary_types, new_outputs, public_names, unused_name
-from onnxpass_passes.common.lookup import (
-    Lookup,
-    dependents,
-    find_nodes,
-    is_inner,
-    outermost,
-)
+from onnxpass_passes.common.lookup import Lookup, dependents, is_inner, outermost
 from onnxpass_passes.edit.faults import readers_checked
+from onnxpass_passes.edit.nodes import chosen_nodes
 from onnxpass_passes.edit.splices import Splice, Spliced
 from onnxpass_passes.edit.structure.sizes import read_sizes_from
 
@@ -102,7 +97,7 @@ class RemoveNodes(Edit):
     def apply(self, model: Model, context: Context) -> Contract:
         if not (self.names or self.op_types):
             raise UsageError("remove_nodes needs names or op_types")
-        nodes = find_nodes(model, self.names, self.op_types)
+        nodes = chosen_nodes(model, context, self.names, self.op_types)
         if self.mode == "drop":
             gone = dependents(map(outermost, nodes))
             return _drop(model, context, [node for node in model.graph.nodes if node in gone])

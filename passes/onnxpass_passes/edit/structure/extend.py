@@ -25,9 +25,10 @@ from onnxpass import (
 from onnxpass_passes.cleanup import EliminateDeadNodes
 from onnxpass_passes.common.contracts import fetch
 from onnxpass_passes.common.interface import new_outputs, require_free
-from onnxpass_passes.common.lookup import Lookup, dependents, find_nodes, matching
+from onnxpass_passes.common.lookup import Lookup, dependents, matching
 from onnxpass_passes.edit.expression import SUBJECT, Expressions, Fragment
 from onnxpass_passes.edit.faults import readers_checked
+from onnxpass_passes.edit.nodes import chosen_nodes, results_in_use
 from onnxpass_passes.edit.splices import Splice, Spliced
 
 _ADVICE = "Change the expression, or the readers as well."
@@ -130,7 +131,7 @@ class Replace(Edit):
     def apply(self, model: Model, context: Context) -> Contract:
         if not self.expression or not (self.node or self.op_types):
             raise UsageError("replace needs an expression, and node or op_types")
-        nodes = find_nodes(model, [self.node] if self.node else [], self.op_types)
+        nodes = chosen_nodes(model, context, [self.node] if self.node else [], self.op_types)
         expressions = Expressions(model, context, {self.node: self.expression})
         fragments = [_bound_at(node, expressions) for node in nodes]
         splices = [
@@ -191,8 +192,7 @@ def _bound_at(node: Node, expressions: Expressions) -> Fragment:
     }
     if node.operands:
         given[SUBJECT] = node.operands[0]
-    used = (count for count, value in enumerate(node.results, 1) if value.user_count)
-    needed = max(used, default=1)
+    needed = len(results_in_use(node))
     fragment = expressions.bind(given, node.graph, needed)
     if not needed <= len(fragment.types) <= len(node.results):
         raise PassError(

@@ -30,10 +30,12 @@ from onnxpass import (
     rule,
     variables,
 )
+from onnxpass_passes.cleanup import InlineFunctions
 from onnxpass_passes.common.lookup import Lookup
 from onnxpass_passes.edit.expression import Expression, operators
 from onnxpass_passes.edit.expression.emitter import Operand, as_array, with_implied_settings
 from onnxpass_passes.edit.expression.syntax import domain_of, tensor_name
+from onnxpass_passes.edit.nodes import results_in_use
 
 # The terms of a sum or product are tried in every grouping.
 _MOST_TERMS = 8
@@ -75,9 +77,7 @@ class Match:
         """The tensors that the pattern gives, up to the last that is in use."""
         if len(self.roots) > 1:
             return [root.output for root in self.roots]
-        results = self.roots[0].results
-        used = (count for count, value in enumerate(results, 1) if value.user_count)
-        return results[: max(used, default=1)]
+        return results_in_use(self.roots[0])
 
 
 class TextPattern:
@@ -110,13 +110,18 @@ class TextPattern:
         finder = self._rule("It", note)
         context.apply([finder], once=True)
         reachable = [m for root, m in found.items() if root.graph.root is self._model.graph]
-        advice = "Run inline_functions first."
-        if found and not reachable:
-            raise UsageError(f"{self._expression.quote()} is found only inside functions. {advice}")
-        if len(reachable) < len(found):
-            context.warn(f"{self._expression.quote()} stays as it is inside functions. {advice}")
+        if self._model.functions:
+            # A match may also span a call, or need a setting that the call gives.
+            with context.tentatively():
+                context.run(InlineFunctions())
+                context.apply([finder], once=True)
+        text, advice = self._expression.quote(), "Run inline_functions first."
         if not found:
-            raise UsageError(f"nothing matches {self._expression.quote()}. {self._misses(finder)}")
+            raise UsageError(f"nothing matches {text}. {self._misses(finder)}")
+        if not reachable:
+            raise UsageError(f"{text} is found only inside functions. {advice}")
+        if len(reachable) < len(found):
+            context.warn(f"{text} stays as it is inside functions. {advice}")
         return reachable
 
     def _misses(self, finder: Rule) -> str:
