@@ -9,7 +9,7 @@ from networks import channels_last, cnn, detector
 from onnxpass import Runner, VerificationError
 from onnxpass.testing import parse_model
 from onnxpass_passes import AddNms, ImageInput
-from onnxpass_passes.edit.vision import image_input
+from onnxpass_passes.edit.vision import pixels
 
 
 def passing(shape, dtype="float", opset=18):
@@ -113,9 +113,9 @@ def test_what_image_input_refuses(shape, options, message):
 
 
 def test_a_misplaced_border_fails_verification(monkeypatch):
-    bordered = image_input._bordered
+    bordered = pixels._bordered
     monkeypatch.setattr(
-        image_input,
+        pixels,
         "_bordered",
         lambda b, x, before, after, plan: bordered(b, x, b.Add(before, after), [0, 0], plan),
     )

@@ -11,7 +11,6 @@ is built from Ranges of the sizes, and the parts are flattened and concatenated 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -147,5 +146,5 @@ def _is_coordinate(start: Array, step: Array, count: int) -> bool:
     if (step < 0).any():
         return False
     origins = -start[step != 0] / step[step != 0]
-    middles = [(count - 1) / 2, count / 2, math.floor((count - 1) / 2), count - 1, count]
+    middles = [(count - 1) / 2, count / 2, (count - 1) // 2, count - 1, count]
     return count <= 2 or not np.isin(origins, [middle for middle in middles if middle >= 1]).all()

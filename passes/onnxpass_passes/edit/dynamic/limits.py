@@ -39,10 +39,10 @@ class ValidSizes:
 
     def __str__(self) -> str:
         remainder, terms = self.least % self.step, []
-        if self.step > 1:
-            terms.append(
-                f"{f'{remainder} more than ' if remainder else ''}a multiple of {self.step}"
-            )
+        if remainder:
+            terms.append(f"{remainder} more than a multiple of {self.step}")
+        elif self.step > 1:
+            terms.append(f"a multiple of {self.step}")
         if self.least > self.step:
             terms.append(f"at least {self.least}")
         if self.most is not None:

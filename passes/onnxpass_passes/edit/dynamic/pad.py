@@ -81,8 +81,8 @@ class PadDynamic(Edit):
             # Inside, the model keeps its frozen sizes, so all that it computes from them is fixed.
             context.run(InlineFunctions(), FoldConstants(), EliminateNoOps(), EliminateDeadNodes())
             propagation = Propagation(model, FrozenFacts(model, context), None, lengths)
-            for obstacle in propagation.follow_all()[:1]:
-                context.warn(f"{obstacle}, so outputs that depend on it may keep their padding")
+            if obstacles := propagation.follow_all():
+                context.warn(f"{obstacles[0]}, so outputs that depend on it may keep their padding")
             layouts = {o.name: _sliceable(o, propagation) for o in model.graph.outputs}
             planned = (Padding.plan(model, length, fill, masks) for length in lengths)
             paddings = [self._tested(model, context, p, propagation, fill) for p in planned]

@@ -15,9 +15,7 @@ from onnxpass.ops import Places
 from onnxpass_passes.cleanup import EliminateDeadNodes, Simplify
 from onnxpass_passes.edit.dynamic.frozen import FrozenFacts, flatten_graph
 from onnxpass_passes.edit.dynamic.idioms import replace_idioms
-from onnxpass_passes.edit.dynamic.layouts import (
-    NotFollowedError,
-)
+from onnxpass_passes.edit.dynamic.layouts import NotFollowedError
 from onnxpass_passes.edit.dynamic.limits import Guess
 from onnxpass_passes.edit.dynamic.numbers import check_numbers, measuring_outputs
 from onnxpass_passes.edit.dynamic.operands import OperandAdapter

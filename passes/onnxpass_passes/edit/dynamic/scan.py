@@ -19,6 +19,7 @@ from onnxpass import (
     remove_if_unused,
 )
 from onnxpass.ops import Trait
+from onnxpass_passes.common.shapes import known_shape
 from onnxpass_passes.edit.dynamic.frozen import FrozenFacts
 from onnxpass_passes.edit.dynamic.layouts import NotFollowedError
 from onnxpass_passes.edit.dynamic.propagation import Propagation
@@ -60,11 +61,9 @@ def scan_rows(model: Model, batch: NewDim, places: Mapping[str, int | None]) -> 
     """Wrap a model of batch 1 in a Scan, which stacks the rows of each output at its place."""
     graph, b, axes = model.graph, Builder(model), dict(batch.values(model))
     body, rows, nodes, old = b.body("row"), {}, graph.nodes, graph.outputs
-    ranks = {}
     for value, axis in axes.items():
-        assert value.shape is not None
-        ranks[value] = len(value.shape)
-        shape = [*value.shape[:axis], *value.shape[axis + 1 :]]
+        shape = list(known_shape(value))
+        del shape[axis]
         row = body.input(f"{value.name}_row", value.dtype, shape)
         rows[value] = body.Unsqueeze(row, axes=[axis])
     copies = body.copy(nodes, rows)
@@ -74,7 +73,7 @@ def scan_rows(model: Model, batch: NewDim, places: Mapping[str, int | None]) -> 
         body.output(row, f"{output.name}_row")
     batch.declare(model)
     # The Scan's own axes stay 0, because onnxruntime crashes when it transposes an empty tensor.
-    inputs = [_moved(b, value, axis, 0, ranks[value]) for value, axis in axes.items()]
+    inputs = [_moved(b, value, axis, 0, len(known_shape(value))) for value, axis in axes.items()]
     scan = b.node("Scan", *inputs, body=body.graph, num_scan_inputs=len(axes), outputs=len(places))
     for slot, (output, value) in enumerate(zip(old, scan.results, strict=True)):
         place, rank = places[output.name], len(_row_shape(output, output.value.shape))

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from onnxpass import Builder, DType, Model, Node, Tensor, TensorType, UsageError, Value, ops
+from onnxpass import Array, Builder, DType, Model, Node, Tensor, TensorType, UsageError, Value, ops
 from onnxpass.ops import Trait
 from onnxpass_passes.common.interface import parse_type
 
@@ -96,7 +96,7 @@ class Emitter(Builder):
                 settings[key] = _from_the_front(op_type, inputs[0], settings[key])
         return settings
 
-    def _data(self, operand: Operand) -> np.ndarray[Any, Any]:
+    def _data(self, operand: Operand) -> Array:
         array = self.tensor(operand).array
         if array is None:
             raise UsageError("value must be a constant")
@@ -135,7 +135,7 @@ def _is_softmax(op_type: str) -> bool:
     return op_type in ops.named(Trait.SOFTMAX)
 
 
-def as_array(data: Operand, dtype: DType | None = None) -> np.ndarray[Any, Any]:
+def as_array(data: Operand, dtype: DType | None = None) -> Array:
     """Plain data as an array. Floats are float32 and integers int64, unless `dtype` is given."""
     try:
         array = np.array(data)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxpass import DType, UsageError, Value
+from onnxpass_passes.common.values import END
 from onnxpass_passes.edit.expression.emitter import NEGATIVE_AXES, Emitter, Operand
 from onnxpass_passes.edit.expression.operators import common_dtype
-
-_END = 2**63 - 1
 
 
 def stack(b: Emitter, items: list[Operand]) -> Operand:
@@ -73,11 +72,11 @@ def _slice(b: Emitter, x: Value, axis: int, key: slice) -> Value:
             raise UsageError("the ends of a slice must be integers")
     if step < 0:
         # Going backwards, Slice treats a start before the front unlike Python. So mirror first.
-        x = b.Slice(x, starts=[-1], ends=[-_END], axes=[axis], steps=[-1])
+        x = b.Slice(x, starts=[-1], ends=[-END], axes=[axis], steps=[-1])
         start, stop = (None if end is None else _mirrored(b, end) for end in (start, stop))
     if start is None and stop is None and abs(step) == 1:
         return x
-    starts, ends = _bound(b, start, 0), _bound(b, stop, _END)
+    starts, ends = _bound(b, start, 0), _bound(b, stop, END)
     steps = [abs(step)] if abs(step) != 1 else None
     return b.Slice(x, starts=starts, ends=ends, axes=[axis], steps=steps)
 

@@ -120,20 +120,14 @@ def _fitted(value: Value, given: Any) -> Array:
         given = read_array(given)
     if not value.dtype:
         raise PassError(f"the input {value.name!r} is {value.type}, and a constant is a tensor")
-    if value.dtype.is_float or value.dtype is DType.STRING:
-        array = (
-            given.astype(value.dtype.numpy)
-            if isinstance(given, np.ndarray)
-            else as_array(given, value.dtype)
-        )
-    elif tensor := convert_exactly(
-        Tensor(given if isinstance(given, np.ndarray) else as_array(given)), value.dtype
-    ):
-        array = tensor.array
-    else:
+    is_exact = not (value.dtype.is_float or value.dtype is DType.STRING)
+    if not isinstance(given, np.ndarray):
+        given = as_array(given, None if is_exact else value.dtype)
+    if is_exact and convert_exactly(Tensor(given), value.dtype) is None:
         raise UsageError(
             f"the input {value.name!r} is {value.dtype}, which does not hold that value"
         )
+    array: Array = given.astype(value.dtype.numpy)
     if not array.ndim and value.shape is not None:
         sizes = [size for size in value.shape if isinstance(size, int)]
         if len(sizes) == value.rank:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -21,8 +20,10 @@ from onnxpass import (
     Edit,
     Feeds,
     Model,
+    Output,
     Outputs,
     PassError,
+    Shape,
     Tensor,
     TensorType,
     Trial,
@@ -98,115 +99,105 @@ class _Squeeze:
 
 
 @dataclass(frozen=True)
-class _MoveAxes(Edit):
-    """An edit whose new inputs and outputs are the old ones, with their axes moved."""
-
-    keeps_types = True
-
-    @abc.abstractmethod
-    def _options(self) -> Mapping[str, Any]:
-        """What the user asks for, by name or pattern."""
-
-    @abc.abstractmethod
-    def _move(self, name: str, kind: TensorType, option: Any, *, is_input: bool) -> _Move:
-        """The move from the old tensor, whose rank is known, to the new one."""
-
-    def apply(self, model: Model, context: Context) -> Contract:
-        b = Builder(model)
-        inputs = {value.name: value for value in model.graph.inputs}
-        interface = {output.name: output for output in model.graph.outputs} | inputs
-        moves, declared, unit_dims = {}, {}, {}
-        for name, option in select_with(self._options(), interface, "input or output").items():
-            kind = interface[name].type
-            if not isinstance(kind, TensorType) or kind.shape is None:
-                raise PassError(f"{name!r} is {kind}, not a tensor of known rank")
-            move = moves[name] = self._move(name, kind, option, is_input=name in inputs)
-            declared[name] = _restated(interface[name].declared or kind.to_proto(), move)
-            if isinstance(move, _Squeeze):
-                unit_dims[str(kind.shape[move.axis])] = 1
-        for name, value in inputs.items():
-            if name in moves:
-                uses, value.declared = value.uses, declared[name]
-                if isinstance(value.initializer, Tensor):
-                    value.initializer = Tensor(moves[name].on_array(value.initializer.array))
-                value.replace_uses(moves[name].inverse.on_value(b, value), uses)
-        outputs = list(model.graph.outputs)
-        for slot, output in enumerate(outputs):
-            if output.name in moves:
-                result = inputs.get(output.name) or moves[output.name].on_value(b, output.value)
-                outputs[slot] = replace(output, value=result, declared=declared[output.name])
-        model.graph.set_outputs(outputs)
-        return _Moved(moves, unit_dims)
-
-
-@dataclass(frozen=True)
-class TransposeIo(_MoveAxes):
+class TransposeIo(Edit):
     """Change the layout of inputs or outputs, as from NHWC to NCHW.
 
     The new tensor is the old one transposed. `optimize` then cancels the Transposes inside.
     """
 
+    keeps_types = True
+
     perms: Mapping[str, tuple[int, ...]]
     """The permutation, by the name of an input or output. [0, 3, 1, 2] makes NHWC into NCHW."""
 
-    def _options(self) -> Mapping[str, Any]:
-        return self.perms
-
-    def _move(self, name: str, kind: TensorType, option: Any, *, is_input: bool) -> _Move:
-        rank = _rank(kind)
-        perm = tuple(_from_the_front(name, kind, axis, rank) for axis in option)
-        if sorted(perm) != list(range(rank)):
-            raise UsageError(f"{name!r} is {kind}, so list each of its {rank} axes once")
-        return _Transpose(perm)
+    def apply(self, model: Model, context: Context) -> Contract:
+        return _move_axes(model, self.perms, _transposing)
 
 
 @dataclass(frozen=True)
-class AddAxis(_MoveAxes):
+class AddAxis(Edit):
     """Give inputs or outputs a further axis of size 1."""
 
+    keeps_types = True
+
     axes: Mapping[str, int]
     """The axis, by the name of an input or output."""
 
-    def _options(self) -> Mapping[str, Any]:
-        return self.axes
-
-    def _move(self, name: str, kind: TensorType, option: Any, *, is_input: bool) -> _Move:
-        return _Unsqueeze(_from_the_front(name, kind, option, _rank(kind) + 1))
+    def apply(self, model: Model, context: Context) -> Contract:
+        return _move_axes(model, self.axes, _adding)
 
 
 @dataclass(frozen=True)
-class DropAxis(_MoveAxes):
+class DropAxis(Edit):
     """Take an axis of size 1 from inputs or outputs."""
+
+    keeps_types = True
 
     axes: Mapping[str, int]
     """The axis, by the name of an input or output."""
 
-    def _options(self) -> Mapping[str, Any]:
-        return self.axes
-
-    def _move(self, name: str, kind: TensorType, option: Any, *, is_input: bool) -> _Move:
-        assert kind.shape is not None
-        axis = _from_the_front(name, kind, option, len(kind.shape))
-        size = kind.shape[axis]
-        if isinstance(size, int) and size != 1:
-            raise PassError(f"axis {option} of {name!r} is not 1: it is {kind}")
-        # A dynamic input can be given a size of 1, but nothing holds a dynamic output to it.
-        if size != 1 and not is_input:
-            raise PassError(
-                f"axis {option} of {name!r} is not 1: it is {kind}. Fix it with set_shape."
-            )
-        return _Squeeze(axis)
+    def apply(self, model: Model, context: Context) -> Contract:
+        return _move_axes(model, self.axes, _dropping)
 
 
-def _rank(kind: TensorType) -> int:
-    assert kind.shape is not None
-    return len(kind.shape)
+def _transposing(tensor: Value | Output, shape: Shape, axes: tuple[int, ...]) -> _Move:
+    rank = len(shape)
+    perm = tuple(_from_the_front(tensor, axis, rank) for axis in axes)
+    if sorted(perm) != list(range(rank)):
+        raise UsageError(f"{tensor.name!r} is {tensor.type}, so list each of its {rank} axes once")
+    return _Transpose(perm)
 
 
-def _from_the_front(name: str, kind: TensorType, axis: int, rank: int) -> int:
+def _adding(tensor: Value | Output, shape: Shape, axis: int) -> _Move:
+    return _Unsqueeze(_from_the_front(tensor, axis, len(shape) + 1))
+
+
+def _dropping(tensor: Value | Output, shape: Shape, axis: int) -> _Move:
+    place = _from_the_front(tensor, axis, len(shape))
+    problem = f"axis {axis} of {tensor.name!r} is not 1: it is {tensor.type}"
+    if isinstance(shape[place], int) and shape[place] != 1:
+        raise PassError(problem)
+    # A dynamic input can be given a size of 1, but nothing holds a dynamic output to it.
+    if shape[place] != 1 and isinstance(tensor, Output):
+        raise PassError(f"{problem}. Fix it with set_shape.")
+    return _Squeeze(place)
+
+
+def _from_the_front(tensor: Value | Output, axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise UsageError(f"{name!r} is {kind}, for which there is no axis {axis}")
+        raise UsageError(f"{tensor.name!r} is {tensor.type}, for which there is no axis {axis}")
     return axis % rank
+
+
+def _move_axes(
+    model: Model, options: Mapping[str, Any], choose: Callable[[Value | Output, Shape, Any], _Move]
+) -> Contract:
+    """Move the axes of the inputs and outputs that `options` names, each as `choose` says."""
+    b = Builder(model)
+    inputs = {value.name: value for value in model.graph.inputs}
+    interface = {output.name: output for output in model.graph.outputs} | inputs
+    moves, declared, unit_dims = {}, {}, {}
+    for name, option in select_with(options, interface, "input or output").items():
+        kind = interface[name].type
+        if not isinstance(kind, TensorType) or kind.shape is None:
+            raise PassError(f"{name!r} is {kind}, not a tensor of known rank")
+        move = moves[name] = choose(interface[name], kind.shape, option)
+        declared[name] = _restated(interface[name].declared or kind.to_proto(), move)
+        if isinstance(move, _Squeeze):
+            unit_dims[str(kind.shape[move.axis])] = 1
+    for name, value in inputs.items():
+        if name in moves:
+            uses, value.declared = value.uses, declared[name]
+            if isinstance(value.initializer, Tensor):
+                value.initializer = Tensor(moves[name].on_array(value.initializer.array))
+            value.replace_uses(moves[name].inverse.on_value(b, value), uses)
+    outputs = list(model.graph.outputs)
+    for slot, output in enumerate(outputs):
+        if output.name in moves:
+            result = inputs.get(output.name) or moves[output.name].on_value(b, output.value)
+            outputs[slot] = replace(output, value=result, declared=declared[output.name])
+    model.graph.set_outputs(outputs)
+    return _Moved(moves, unit_dims)
 
 
 def _restated(declared: onnx.TypeProto, move: _Move) -> onnx.TypeProto:

@@ -93,9 +93,7 @@ class SetAttributes(Edit):
 
     def apply(self, model: Model, context: Context) -> Contract:
         nodes = Lookup(model).nodes(self.node)
-        changed: dict[Node, _NodeAlone] = {
-            node: _NodeAlone(node, context.runtime.reference) for node in nodes
-        }
+        changed = {node: _NodeAlone(node, context.runtime.reference) for node in nodes}
         splices = [Splice(node.results, alone.reads, alone.run) for node, alone in changed.items()]
         contract: Contract = OnlyRuns()
         if not any(node.bodies for node in nodes):

@@ -48,7 +48,7 @@ def read_sizes_from(model: Model, sources: Iterable[tuple[Value, Value]]) -> Non
 
     Each source is a tensor, and the input that stands for it.
     """
-    places, needed = _places(model, sources), needed_for_data(model)
+    places, needed = _places(sources), needed_for_data(model)
     unwanted: set[Value] = set()
     found: dict[Value, tuple[Dim, ...]] = {}
     for node in model.graph.nodes:
@@ -87,9 +87,10 @@ def with_input_dims(
                 found = named.intersection(_broadcast_from(value, axis))
                 if len(found) == 1:
                     candidates.setdefault(found.pop(), []).append((value, axis))
-    runner = Runner(model, context.runtime.reference) if candidates else None
+    if not candidates:
+        return dict(types)
+    runner = Runner(model, context.runtime.reference)
     for dim, places in candidates.items():
-        assert runner is not None
         with contextlib.suppress(RunError):
             [feeds] = runner.usable_feeds((), {str(dim): 1}, count=1)
             arrays = runner.fetch(feeds, [value for value, _ in places])
@@ -128,7 +129,7 @@ def _broadcast_from(value: Value, axis: int) -> Iterator[Dim]:
             pending += unseen
 
 
-def _places(model: Model, sources: Iterable[tuple[Value, Value]]) -> dict[Dim, _Place]:
+def _places(sources: Iterable[tuple[Value, Value]]) -> dict[Dim, _Place]:
     places: dict[Dim, _Place] = {}
     for original, source in sources:
         for shape in filter(None, (original.shape, source.shape)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -116,13 +117,13 @@ def _check_names(model: Model, other: Model, label: str) -> None:
             raise PassError(
                 f"the input {value.name!r} has another default in {label}. Rename it in one model."
             )
-    for name in sorted(inputs.keys() & (first | second)):
-        raise PassError(f"{name!r} would be both an input and a result of the If. Rename one.")
+    if both := inputs.keys() & (first | second):
+        raise PassError(f"{min(both)!r} would be both an input and a result of the If. Rename one.")
 
 
 def _default_of(value: Value) -> object:
     stored = value.initializer
-    return (stored.type, stored.digest) if isinstance(stored, Tensor) else stored
+    return stored.digest if isinstance(stored, Tensor) else stored
 
 
 class _JointDims:
@@ -219,19 +220,16 @@ def _empty_type(name: str, kind: Type | None) -> TensorType:
 
 def _share_weights(model: Model) -> int:
     """Store equal constants once, where both branches see them. Returns the bytes saved."""
-    by_type: dict[object, list[tuple[Value, Tensor]]] = {}
+    twins: dict[bytes, list[Value]] = defaultdict(list)
     for scope in model.graph.scopes():
         for value in scope.values():
-            if tensor := value.constant:
-                by_type.setdefault((tensor.dtype, tensor.shape), []).append((value, tensor))
+            if value.constant:
+                twins[value.constant.digest].append(value)
     saved = 0
-    for group in (group for group in by_type.values() if len(group) > 1):
-        twins: dict[object, list[Value]] = {}
-        for value, tensor in group:
-            twins.setdefault(tensor.digest, []).append(value)
-        for first, *others in (values for values in twins.values() if len(values) > 1):
-            kept = Builder(model).constant(first.constant, name=first.name)
-            saved += len(others) * group[0][1].nbytes
+    for first, *others in twins.values():
+        if others and (tensor := first.constant):
+            kept = Builder(model).constant(tensor, name=first.name)
+            saved += len(others) * tensor.nbytes
             for value in first, *others:
                 value.replace_uses(kept)
             remove_if_unused([first, *others])

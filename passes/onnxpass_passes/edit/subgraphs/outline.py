@@ -19,7 +19,6 @@ from onnxpass import (
     Node,
     PassError,
     Runner,
-    Tensor,
     Trial,
     UnsupportedError,
     UsageError,
@@ -29,6 +28,7 @@ from onnxpass import (
 )
 from onnxpass.ops import Trait
 from onnxpass_passes.common.interface import unused_name
+from onnxpass_passes.common.keys import operation_key
 from onnxpass_passes.common.lookup import Lookup, ancestors, dependents, nodes_between
 from onnxpass_passes.edit.subgraphs.pattern import Match, TextPattern
 
@@ -179,28 +179,15 @@ class _Calls:
         for node in (node for node in nodes if not node.is_op("Constant")):
             for value in node.dependencies:
                 if value not in numbers:
-                    numbers[value] = number(_hashable(value.constant or value))
+                    numbers[value] = number(value.constant.digest if value.constant else value)
             operands = [numbers[value] for value in node.inputs]
             if len(operands) == 2 and ops.has(node, Trait.COMMUTATIVE):
                 operands.sort()
-            settings = frozenset((k, _hashable(v)) for k, v in node.attributes.items())
             # Two draws of a random op are not one.
             draw = None if self._model.is_deterministic(node) else len(numbers)
-            own = node.domain, node.op_type, node.overload, settings, tuple(operands), draw
-            numbers |= {
-                v: number((own, slot, node.output_count))
-                for slot, v in enumerate(node.outputs)
-                if v
-            }
+            own = operation_key(node), tuple(operands), draw
+            numbers |= {value: number((own, slot)) for slot, value in enumerate(node.results)}
         return len(inputs), tuple(numbers.get(value) for value in results)
-
-
-def _hashable(setting: Any) -> Hashable:
-    if isinstance(setting, Tensor):
-        return setting.dtype, setting.shape, setting.digest
-    if isinstance(setting, tuple):
-        return tuple(map(_hashable, setting))
-    return repr(setting) if isinstance(setting, int | float | str | bytes) else id(setting)
 
 
 def _outline_between(
@@ -228,8 +215,12 @@ def _outline_between(
     nodes = nodes_between(list(reached & edge), results)
     read = (value for node in nodes for value in node.dependencies if value in edge)
     more_inputs = [value for value in dict.fromkeys(read) if value not in inputs]
-    for value in {*inputs, *more_inputs} & dependents(n for n in nodes if n in after):
-        raise PassError(f"{value.name!r} is computed inside the subgraph, so it cannot be an input")
+    computed = dependents(node for node in nodes if node in after)
+    for value in (*inputs, *more_inputs):
+        if value in computed:
+            raise PassError(
+                f"{value.name!r} is computed inside the subgraph, so it cannot be an input"
+            )
     inside = set(nodes)
     outside_reads = {v for node in scope.nodes if node not in inside for v in node.dependencies}
     more_results = [

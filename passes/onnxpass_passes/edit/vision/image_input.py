@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from onnxpass import (
     Output,
     PassError,
     Runner,
+    Shape,
     TensorType,
     UsageError,
     Value,
@@ -30,18 +31,13 @@ from onnxpass.ops import Trait
 from onnxpass_passes.common.interface import new_outputs, replace_inputs, require_free, unused_name
 from onnxpass_passes.common.lookup import find_input, find_inputs, nodes_between
 from onnxpass_passes.common.opsets import require_opset
-from onnxpass_passes.edit.vision.preparation import (
-    GEOMETRY_OUTPUTS,
-    Preparation,
-    PreparedInNumpy,
-    Resize,
-)
+from onnxpass_passes.common.shapes import known_shape
+from onnxpass_passes.edit.vision.pixels import build_pixels
+from onnxpass_passes.edit.vision.preparation import Preparation, PreparedInNumpy, Resize
 
-T = TypeVar("T")
 _Numbers = float | tuple[float, ...]
 
 _RESIZE_TO_SIZES = 11
-_RESIZE_WITH_OPTIONAL_INPUTS = 13
 _MOST_CHANNELS = 4
 
 
@@ -82,8 +78,8 @@ class ImageInput(Edit):
             raise UsageError("geometry and size need resize")
         if self.geometry and len(values) > 1:
             raise UsageError(f"geometry is for one input, and {self.input!r} means {len(values)}")
-        for name in {value.name for value in values} & {o.name for o in model.graph.outputs}:
-            raise PassError(f"{name!r} is an output too. Drop that with prune_outputs.")
+        if both := {value.name for value in values} & {o.name for o in model.graph.outputs}:
+            raise PassError(f"{min(both)!r} is an output too. Drop that with prune_outputs.")
         plans = {value.name: self._plan(value) for value in values}
         if self.resize:
             require_opset(model, context, _RESIZE_TO_SIZES, "resizing to a given size needs it")
@@ -146,7 +142,7 @@ class ImageInput(Edit):
         image = model.graph.add_input(old.name, _image_type(model, old, plan))
         image.doc_string, image.metadata = old.doc_string, old.metadata
         b = Builder(model)
-        pixels, geometry = _prepared(b, image, plan, self.geometry)
+        pixels, geometry = build_pixels(b, image, plan, self.geometry)
         prepared = b.Round(pixels) if plan.resize and not plan.dtype.is_float else pixels
         if plan.dtype is not DType.FLOAT32:
             prepared = b.Cast(prepared, to=plan.dtype)
@@ -160,11 +156,10 @@ class ImageInput(Edit):
 
 def _has_channels_last(value: Value) -> bool:
     """Go by the axis that a convolution takes for its channels, or else by the sizes."""
-    assert value.shape is not None
     first, last = (_reaches_channels(value, axis) for axis in (1, 3))
     if first != last:
         return last
-    first, last = (dims.known_le(value.shape[axis], _MOST_CHANNELS) for axis in (1, 3))
+    first, last = (dims.known_le(known_shape(value)[axis], _MOST_CHANNELS) for axis in (1, 3))
     return last and not first
 
 
@@ -187,7 +182,7 @@ def _reaches_channels(value: Value, axis: int) -> bool:
     return False
 
 
-def _channels_last(shape: tuple[T, ...], already: bool) -> tuple[T, ...]:
+def _channels_last(shape: Shape, already: bool) -> Shape:
     return shape if already else (shape[0], *shape[2:], shape[1])
 
 
@@ -214,82 +209,3 @@ def _image_type(model: Model, old: Value, plan: Preparation) -> TensorType:
         taken = {str(dim) for shape in shapes if shape is not None for dim in shape}
         height, width = (dims.symbol(unused_name(name, taken)) for name in ("height", "width"))
     return TensorType(DType.UINT8, (batch, height, width, channels))
-
-
-def _prepared(
-    b: Builder, image: Value, plan: Preparation, with_geometry: bool
-) -> tuple[Value, dict[str, Value]]:
-    """The float32 pixels for the network, and the outputs that say where the image lies in it."""
-    x = b.Gather(image, [2, 1, 0], axis=3) if plan.bgr else image
-    if not plan.channels_last:
-        x = b.Transpose(x, perm=[0, 3, 1, 2])
-    x, geometry = b.Cast(x, to=DType.FLOAT32), {}
-    if plan.resize:
-        own = b.Cast(b.Gather(b.Shape(image), [1, 2]), to=DType.FLOAT32)
-        target = b.constant(plan.size, DType.FLOAT32)
-        scaled = _scaled_size(b, own, target, plan)
-        x = _resized(b, x, scaled, plan)
-        border = b.Sub(target, scaled)
-        # Of an odd border or overhang, the smaller half comes first.
-        before = b.Cast(b.Div(border, 2.0), to=DType.INT64)
-        if plan.resize == "letterbox":
-            x = _bordered(b, x, before, b.Sub(b.Cast(border, to=DType.INT64), before), plan)
-        elif plan.resize == "crop":
-            starts = b.Neg(before)
-            x = b.Slice(
-                x, starts, b.Add(starts, plan.size), [1, 2] if plan.channels_last else [2, 3]
-            )
-        # This states the size, which no inference would work out. 0 keeps an axis as it is.
-        x = b.Reshape(x, _on_axes(plan, 0, plan.size[0], plan.size[1], 0))
-        if with_geometry:
-            both = b.Div(scaled, own), b.Cast(before, to=DType.FLOAT32)
-            pairs = zip(GEOMETRY_OUTPUTS, both, strict=True)
-            geometry = {name: b.Gather(value, [1, 0]) for name, value in pairs}
-    steps = ("Mul", plan.scale, 1), ("Sub", plan.mean, 0), ("Div", plan.std, 1)
-    for op_type, numbers, neutral in steps:
-        if np.any(numbers != neutral):
-            x = b.op(op_type, x, _along_channels(numbers, plan))
-    return x, geometry
-
-
-def _scaled_size(b: Builder, own: Value, target: Value, plan: Preparation) -> Value:
-    """The height and width of the image once it is scaled, before a border or a crop."""
-    if plan.resize == "stretch":
-        return target
-    # What each side would be if the other had its target. Multiplying first keeps halves exact.
-    following = b.Round(
-        b.Div(b.Mul(own, b.constant(plan.size[::-1], DType.FLOAT32)), b.Gather(own, [1, 0]))
-    )
-    return (
-        b.Max(following, target) if plan.resize == "crop" else b.Max(b.Min(following, target), 1.0)
-    )
-
-
-def _resized(b: Builder, x: Value, size: Value, plan: Preparation) -> Value:
-    shape, height_and_width = b.Shape(x), b.Cast(size, to=DType.INT64)
-    if plan.channels_last:
-        sizes = b.Concat(b.Gather(shape, [0]), height_and_width, b.Gather(shape, [3]), axis=0)
-    else:
-        sizes = b.Concat(b.Gather(shape, [0, 1]), height_and_width, axis=0)
-    unused = None if b.opset >= _RESIZE_WITH_OPTIONAL_INPUTS else b.constant([], DType.FLOAT32)
-    return b.Resize(x, unused, unused, sizes, mode="linear")
-
-
-def _bordered(b: Builder, x: Value, before: Value, after: Value, plan: Preparation) -> Value:
-    sides = [[0], before, [0]] if plan.channels_last else [[0, 0], before]
-    sides += [[0], after, [0]] if plan.channels_last else [[0, 0], after]
-    pads = b.Concat(*sides, axis=0)
-    if plan.fill.size == 1:
-        return b.Pad(x, pads, plan.fill[0])
-    fill = _along_channels(plan.fill, plan)  # Pad fills all channels alike.
-    return b.Add(b.Pad(b.Sub(x, fill), pads), fill)
-
-
-def _on_axes(plan: Preparation, batch: int, height: int, width: int, channels: int) -> list[int]:
-    return (
-        [batch, height, width, channels] if plan.channels_last else [batch, channels, height, width]
-    )
-
-
-def _along_channels(numbers: Array, plan: Preparation) -> Array:
-    return numbers.reshape(_on_axes(plan, 1, 1, 1, -1)[1:])
