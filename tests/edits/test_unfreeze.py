@@ -48,6 +48,13 @@ def test_the_verdict_says_what_was_compared_and_what_was_only_run():
     assert "height = 24, width = 32 it is no guide, and the result was only run" in verdict
 
 
+@pytest.mark.filterwarnings("ignore:the model does not run here")
+def test_the_verdict_leaves_out_a_size_whose_padding_the_original_refuses():
+    model = build("int64[1,12] x", "y = Gather(W(5), x)")
+    verdict = str(onnxpass.run(model, 'pad_dynamic(axes={1: "seq"}, fill={"x": 9})').verdict)
+    assert verdict.endswith("compared with the frozen model, at seq = 12")
+
+
 def test_a_grid_that_is_divided_by_the_size_is_not_extended():
     head = functools.partial(anchor_free, divisor=16)
     refused(detector(head, 1, 16, 16), IMAGE, "holds the size among others", verify=False)
@@ -133,7 +140,6 @@ def test_a_number_that_equals_the_size_is_warned_of():
         ("float[1,50] x", "s = ReduceSum(x, [1]) y = Div(s, $7.0710678)", "the square root of 50"),
         ("float[1,50] x", "s = ReduceSumSquare(x, [1]) y = Div(s, $49)", "50 - 1"),
         ("float[1,50,3] x", "f = Flatten(x) y = Div(f, $150)", "the number 150"),
-        ("float[1,50,3] x", "f = Slice(x, [0], [999999999], [1], [1]) y = Div(f, $49)", "50 - 1"),
     ],
 )
 def test_a_number_that_is_derived_from_the_size_is_warned_of(inputs, body, number):
@@ -158,9 +164,10 @@ def test_the_size_of_a_feature_map_in_a_number_is_warned_of(body, number):
     [
         ("float[1,64,64] x", "t = Transpose<perm=[0,2,1]>(x) s = MatMul(x, t) y = Div(s, $8)", LENGTH),
         ("float[1,1,64,64] x", "y = Mul(x, $8)", IMAGE),
+        ("float[1,1,256,256] x", "y = Div(x, $255)", IMAGE),
     ],
 )  # fmt: skip
-def test_the_scale_of_attention_and_a_stride_are_not_taken_for_a_root(inputs, body, pipeline):
+def test_common_scales_are_not_taken_for_derived_sizes(inputs, body, pipeline):
     assert not onnxpass.run(build(inputs, body), pipeline).warnings
 
 

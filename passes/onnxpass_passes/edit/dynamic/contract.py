@@ -67,18 +67,22 @@ class ByFrozenModel(Contract):
     _unconfirmed: dict[str, None] = field(default_factory=dict)
     """The outputs that would have to confirm a guess, and read the padding."""
     _comparable: dict[str, set[str]] = field(default_factory=dict)
-    """For each set of lengths that was tried, the outputs that the original speaks of."""
+    """For each set of lengths, the outputs that the original speaks of."""
+    _tried: dict[str, bool] = field(default_factory=dict)
+    """For each set of lengths that became a case, whether anything was compared."""
 
     @property
     def compared_with(self) -> str:  # type: ignore[override]
         words = "the frozen model"
         if self.rows:
             words += f", row by row at {self.rows.batch.name} = {_listed(self.rows.counts)}"
-        if compared := [sizes for sizes, names in self._comparable.items() if sizes and names]:
+        if compared := [
+            sizes for sizes, is_compared in self._tried.items() if sizes and is_compared
+        ]:
             words += f", at {'; '.join(compared)}"
         if len(compared) > 1:
             words += " (shorter inputs padded)"
-        if only_run := [sizes for sizes, names in self._comparable.items() if not names]:
+        if only_run := [sizes for sizes, is_compared in self._tried.items() if not is_compared]:
             words += f"; at {'; '.join(only_run)} it is no guide, and the result was only run"
         return words
 
@@ -116,6 +120,7 @@ class ByFrozenModel(Contract):
                     raise
                 continue  # The original takes no such padded input.
             if not turn or not case.expected or any(map(np.size, case.expected.values())):
+                self._tried[key] = bool(case.expected)
                 yield case
         if self._unconfirmed:
             # This comes last, so that a difference in what can be compared still fails.

@@ -92,8 +92,10 @@ def flatten_graph(model: Model, context: Context, lengths: Sequence[NewDim]) -> 
 
 def _decided_branches(model: Model, context: Context, lengths: Sequence[NewDim]) -> dict[Node, str]:
     nodes = [node for node in model.graph.nodes if node.is_op("If")]
+    if not nodes:
+        return {}
     with context.tentatively():
-        for length in lengths if nodes else ():
+        for length in lengths:
             length.declare(model)
         conditions = {node: node.operands[0].elements for node in nodes}
     names: dict[object, str] = {(1,): "then_branch", (0,): "else_branch"}

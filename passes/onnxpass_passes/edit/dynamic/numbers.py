@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from onnxpass_passes.common.lookup import dependents
 from onnxpass_passes.edit.dynamic.layouts import Layout
 from onnxpass_passes.edit.dynamic.limits import Guess
 from onnxpass_passes.edit.dynamic.propagation import Propagation
-from onnxpass_passes.edit.dynamic.selection import NewDim
 
 _COMMON_NUMBERS = 32
 """A number up to this is too common to be taken for a size just because it equals one."""
@@ -31,12 +30,12 @@ def measuring_outputs(model: Model, propagation: Propagation) -> frozenset[str]:
     return frozenset(o.name for o in outputs if o.value in readers or o.value in measured)
 
 
-def check_numbers(propagation: Propagation, node: Node, lengths: Sequence[NewDim]) -> list[str]:
+def check_numbers(propagation: Propagation, node: Node) -> list[str]:
     """Look for a length that is baked into a number, and return what to warn of.
 
     In `sum / 100` after a reduction over 100 places, that is likely enough to count as a guess.
     """
-    if not lengths or not ops.has(node, Trait.ELEMENTWISE):
+    if not propagation.frozen_lengths or not ops.has(node, Trait.ELEMENTWISE):
         return []
     arrays = (propagation.frozen.array(v) for v in node.operands if v not in propagation.measured)
     numbers = [a for a in arrays if a is not None and a.size <= 4 and a.dtype.kind in "fi"]
@@ -48,19 +47,32 @@ def check_numbers(propagation: Propagation, node: Node, lengths: Sequence[NewDim
             text = f"the {axis.frozen} in {node} is not the length, and stays"
             propagation.limits.guesses.append(Guess(axis.lengths, text))
             return []
-    own = [axis for value in node.operands for axis in propagation.layouts(value) if axis.lengths]
-    if not own and not reduced:
-        return []
-    sizes = {length.frozen: frozenset([length.name]) for length in lengths} if own else {}
-    count = Layout.of(*(factor for axis in reduced for factor in axis.factors))
-    nearby = {axis.frozen: axis.lengths for axis in (*own, *reduced, count) if axis.lengths}
-    for size, names in (sizes | nearby).items():
-        if isinstance(size, int) and size > _COMMON_NUMBERS:
-            forms = _derived_numbers(propagation, size) if size in nearby else {}
-            for text, number in ({f"the number {size}": size} | forms).items():
-                if _holds(numbers, number):
-                    return [_warning(node, text, names)]
+    for text, number, names in _suspects(propagation, node, reduced):
+        if _holds(numbers, number):
+            return [
+                f"{node} holds {text} or its reciprocal, which stays as it is. If that comes from "
+                f"{' and '.join(map(repr, sorted(names)))}, the result is wrong at other sizes"
+            ]
     return []
+
+
+def _suspects(
+    propagation: Propagation, node: Node, reduced: Sequence[Layout]
+) -> Iterator[tuple[str, float, frozenset[str]]]:
+    """The numbers that `node` might make of a size: each in words, and the lengths behind it."""
+    own = [axis for value in node.operands for axis in propagation.layouts(value) if axis.lengths]
+    for name, frozen in propagation.frozen_lengths.items():
+        if own and frozen > _COMMON_NUMBERS:
+            yield f"the number {frozen}", frozen, frozenset([name])
+    summed = Layout.of(*(factor for axis in reduced for factor in axis.factors))
+    for axis in (*own, *reduced, summed):
+        size = axis.frozen
+        if isinstance(size, int) and size > _COMMON_NUMBERS:
+            yield f"the number {size}", size, axis.lengths
+            if axis is summed:  # As in a variance. Elsewhere 255 is no sign of a size of 256.
+                yield f"{size} - 1", size - 1, axis.lengths
+            if not _has_another_root(propagation, size):
+                yield f"the square root of {size}", math.sqrt(size), axis.lengths
 
 
 def _reduced_axes(propagation: Propagation, value: Value) -> list[Layout]:
@@ -72,15 +84,12 @@ def _reduced_axes(propagation: Propagation, value: Value) -> list[Layout]:
     return [a for a in propagation.layouts(node.operands[0]) if a.lengths and a not in kept]
 
 
-def _derived_numbers(propagation: Propagation, size: int) -> dict[str, float]:
-    """What models commonly make of a size, by its description."""
-    forms = {f"{size} - 1": float(size - 1)}
-    # Attention scales by the root of a head's size, and a detector by strides such as 8 and 16.
-    layouts = (axis for axes in propagation.dynamic.values() for axis in axes)
-    may_be_stride = math.sqrt(size).is_integer() and len(propagation.frozen_lengths) > 1
-    if not may_be_stride and Layout.fixed(size) not in layouts:
-        forms[f"the square root of {size}"] = math.sqrt(size)
-    return forms
+def _has_another_root(propagation: Propagation, size: int) -> bool:
+    """Attention scales by the root of a head's size, and a detector by strides such as 8 and 16."""
+    if len(propagation.frozen_lengths) > 1 and math.sqrt(size).is_integer():
+        return True
+    fixed = Layout.fixed(size)
+    return any(fixed in axes for axes in propagation.dynamic.values())
 
 
 def _holds(arrays: Sequence[Array], number: float) -> bool:
@@ -89,11 +98,4 @@ def _holds(arrays: Sequence[Array], number: float) -> bool:
         np.isclose(array, wanted, rtol=5e-4 if array.dtype == np.float16 else 1e-6, atol=0).any()
         for array in arrays
         for wanted in (number, 1 / number)
-    )
-
-
-def _warning(node: Node, number: str, names: frozenset[str]) -> str:
-    return (
-        f"{node} holds {number} or its reciprocal, which stays as it is. If that comes from "
-        f"{' and '.join(map(repr, sorted(names)))}, the result is wrong at other sizes"
     )

@@ -127,7 +127,7 @@ def _sweep(
     for value in graph.inputs:
         sizes.offer(value, propagation.layouts(value))
     for node in frozen.nodes:
-        warnings += check_numbers(propagation, node, lengths)
+        warnings += check_numbers(propagation, node)
         try:
             _rewrite(b, propagation, sizes, adapter, node)
         except UnreadableSizeError:

@@ -149,6 +149,7 @@ def _change_inputs(model: Model, context: Context, changes: _Changes) -> Contrac
     targets = _frozen_dims(model, changes)
     could_run = _run_fault(model, context) is None
     contract: Contract = OnNewInputs()
+    contract.compared_with = "the original, on inputs of the new shapes"
     advice, checkpoint = "Choose a size that the model can take.", model.checkpoint()
     is_all = len(changes) == sum(len(new.axes) for new in targets)
     if targets:

@@ -72,12 +72,12 @@ class Retype(Edit):
         changed = {name: dtype for name, dtype in new.items() if dtype is not old[name]}
         edges = _cast_at_edges(model, context, retyper, changed)
         budgets: list[float] = []
-        for (source, dtype), values in edges.items() if self.inside else ():
-            plan = _plan_inside(model, retyper, values, source, dtype)
-            retyper.carry_out(plan)
-            if plan and source.is_float and dtype.is_float:
-                budgets += (_ROUNDING_BUDGETS.get(each, _COARSEST) for each in (source, dtype))
         if self.inside:
+            for (source, dtype), values in edges.items():
+                plan = _plan_inside(model, retyper, values, source, dtype)
+                retyper.carry_out(plan)
+                if plan and source.is_float and dtype.is_float:
+                    budgets += (_ROUNDING_BUDGETS.get(each, _COARSEST) for each in (source, dtype))
             retyper.skip_casts_back()
         if self.push_int32:
             _push_int32(model, context)
@@ -90,6 +90,8 @@ class _Retyped(Contract):
     old: Mapping[str, DType]
     new: Mapping[str, DType]
     criterion: Criterion | None = None
+
+    compared_with = "the original, with inputs and outputs cast in numpy"
 
     def new_feeds(self, trial: Trial, feeds: Feeds) -> Feeds:
         return _cast(feeds, self.new)

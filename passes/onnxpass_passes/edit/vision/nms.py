@@ -163,6 +163,7 @@ class _ChosenInNumpy(Contract):
             chosen = self._chosen(boxes, scores)
             yield Case(feeds, chosen | {name: found[value] for name, value in self.kept.items()})
         boxes, scores = self._crowded()
+        # If one tensor is both the boxes and the scores, the nodes have just one input.
         inputs = dict(zip((spec.name for spec in self.alone.inputs), (boxes, scores), strict=False))
         yield Case(inputs, self._chosen(boxes, inputs.get("in1", boxes)), runner=self.alone)
 
