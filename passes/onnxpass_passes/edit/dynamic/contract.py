@@ -16,18 +16,16 @@ from onnxpass import (
     Model,
     Outputs,
     RunError,
-    Tolerance,
     Trial,
     VerificationError,
 )
 from onnxpass_passes.edit.dynamic.layouts import Layouts
-from onnxpass_passes.edit.dynamic.padding import LeakTest, Padding, cropped, frozen_feeds
+from onnxpass_passes.edit.dynamic.padding import NO_LEAK, LeakTest, Padding, cropped, frozen_feeds
 from onnxpass_passes.edit.dynamic.selection import NewDim
 
 BATCH_SIZES = (1, 3, 7)
 
 _MAX_SAMPLES = 8
-_NO_LEAK = Tolerance(rtol=1e-6, atol=0)
 
 
 @dataclass(frozen=True)
@@ -139,7 +137,7 @@ class ByFrozenModel(Contract):
         for padding in self.paddings:
             name, runtime = padding.length.name, trial.before.runtime
             if names and self.original and name in self.leaky and sizes[name] < frozen[name]:
-                test = LeakTest(self.original, padding, self.layouts, runtime, _NO_LEAK)
+                test = LeakTest(self.original, padding, self.layouts, runtime, NO_LEAK)
                 try:
                     leaks = {*self.measuring, *test.leaks(feeds, [frozen | {name: sizes[name]}])}
                 except RunError:

@@ -21,6 +21,7 @@ from onnxpass import (
     RunError,
     Runner,
     TensorType,
+    Tolerance,
     UsageError,
     Value,
     dims,
@@ -37,7 +38,7 @@ from onnxpass_passes.edit.dynamic.contract import ByFrozenModel
 from onnxpass_passes.edit.dynamic.frozen import FrozenFacts
 from onnxpass_passes.edit.dynamic.guards import guard_length
 from onnxpass_passes.edit.dynamic.layouts import Layout, Layouts
-from onnxpass_passes.edit.dynamic.padding import LeakTest, Padding, frozen_feeds
+from onnxpass_passes.edit.dynamic.padding import NO_LEAK, LeakTest, Padding, frozen_feeds
 from onnxpass_passes.edit.dynamic.propagation import Propagation
 from onnxpass_passes.edit.dynamic.selection import NewDim, select_axes
 
@@ -108,9 +109,10 @@ class PadDynamic(Edit):
         """`padding` with the fillers that do not leak. Raises `PassError` if all do."""
         runtime, outputs = context.runtime.reference, model.graph.outputs
         layouts = {output.name: propagation.layouts(output.value) for output in outputs}
+        tolerance = NO_LEAK if context.tolerance == Tolerance() else context.tolerance
         try:
             feeds = frozen_feeds(Runner(model, runtime), context.feeds[:1], [padding])[0]
-            test = LeakTest(model, padding, layouts, runtime, context.tolerance)
+            test = LeakTest(model, padding, layouts, runtime, tolerance)
             padding, leaks = test.best(feeds, fill, propagation.frozen_lengths)
         except RunError as error:
             context.warn(f"the model does not run here, so leaks were not tested for: {error}")

@@ -13,6 +13,9 @@ from onnxpass_passes.edit.dynamic import masks
 from onnxpass_passes.edit.dynamic.layouts import Layouts
 from onnxpass_passes.edit.dynamic.selection import NewDim
 
+NO_LEAK = Tolerance(rtol=1e-6, atol=0)
+"""Both runs of a leak test round alike, and a saturated layer shows little of a large leak."""
+
 
 @dataclass(frozen=True)
 class Padding:
