@@ -62,8 +62,10 @@ def matching(pattern: str, names: Collection[str]) -> dict[str, tuple[str, ...]]
     if "*" not in pattern:
         return {}
     first, *middle, last = map(re.escape, pattern.split("*"))
-    # Atomic groups take the first place where each piece fits, so no pattern backtracks for long.
-    pieces = "".join(f"(?>(.*?){piece})" for piece in middle)
+    # A lookahead keeps the first place where each piece fits, so no pattern backtracks for long.
+    pieces = "".join(
+        f"(?=(?P<p{index}>.*?){piece})(?P=p{index}){piece}" for index, piece in enumerate(middle)
+    )
     regex = re.compile(f"{first}{pieces}(.*){last}", re.DOTALL)
     return {name: match.groups() for name in names if (match := regex.fullmatch(name))}
 
