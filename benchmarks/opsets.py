@@ -82,14 +82,14 @@ def main():
         forms = {"as they are": plain, "with constants": with_constant_settings(plain)}
         for version in (version for version in versions if source not in (0, version)):
             for form, case in forms.items():
-                if case is not None:
+                if case is not None:  # Otherwise the outcome before it counts again.
                     status, reason = outcome(case, version)
                 counts[form][status] += 1
                 if status == "WRONG":
                     print(f"WRONG {plain.name} {form} to {version}: {reason[:200]}", flush=True)
                 elif status == "refused" and form == "with constants":
                     found = re.match(r"cannot convert (\w+) .* to opset \d+: (.{,90})", reason)
-                    left[found[1]][re.sub(r"'\w+' is", "it is", found[2])].add(version)
+                    left[found[1]][re.sub(r"'[^']+' is", "it is", found[2])].add(version)
     for op_type, reasons in sorted(left.items()):
         for reason, refused in reasons.items():
             print(f"{op_type}, to {min(refused)}-{max(refused)}: {reason}")

@@ -6,6 +6,7 @@ import onnxpass
 from generated_checks import assert_close, session, transformed
 from onnxpass import PassError, UsageError
 from onnxpass.testing import assert_rewrites, assert_unchanged, parse_model
+from onnxpass_passes.legalize.opsets.convert import is_runnable
 from protos import parse
 
 IMAGE = "g (float[N,3,4,6] x) => (float[?,?,?,?] y)"
@@ -42,6 +43,15 @@ def test_resize_samples_the_same_places(mode, scales, target):
     convert(
         f'{IMAGE} <float[4] s = {{1,1,{scales}}}> {{ y = Resize<mode="{mode}">(x, s) }}', 10, target
     )
+
+
+@pytest.mark.parametrize(("source", "target", "inputs"), [(10, 13, "x, s"), (13, 10, "x, , s")])
+def test_a_resize_that_resamples_an_axis_at_its_old_size_is_refused(source, target, inputs):
+    text = f"{IMAGE} <float[4] s = {{1,1,0.5,1.15}}> {{ y = Resize({inputs}) }}"
+    with pytest.raises(PassError, match="cannot convert Resize"):
+        onnxpass.run(
+            parse_model(text, opset=source), f"convert_opset(version={target})", verify=False
+        )
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
@@ -139,6 +149,12 @@ def test_a_version_that_does_not_exist_is_wrong_usage():
 def test_an_opset_at_which_onnxruntime_lacks_the_op_is_refused():
     with pytest.raises(PassError, match=r"Relu 'y' to opset 5: onnxruntime cannot load"):
         onnxpass.run(parse_model(f"{IMAGE} {{ y = Relu(x) }}", opset=7), "convert_opset(version=5)")
+
+
+def test_an_op_that_onnxruntime_runs_by_its_definition_still_loads():
+    if onnx.defs.onnx_opset_version() < 25 or not is_runnable(25):
+        pytest.skip("this onnxruntime lacks opset 25")
+    assert_converts(parse(f"{IMAGE} {{ y = Swish(x) }}", 24), 25, x=ramp(1, 3, 4, 6))
 
 
 def ramp(*shape):

@@ -45,6 +45,7 @@ HITS = {
     "reduce_over_no_axes": [(X, "y = ReduceSum<noop_with_empty_axes=1>(x)", 13)],
     "last_index_by_reversal": [(X, "y = ArgMax<axis=0, select_last_index=1>(x)", 13)],
     "pad_every_axis": [(IMAGE, "y = Pad(x, [1, 2, 3, 0], $2, [-1, 1])", 18)],
+    "crop_before_padding": [*(("float[N,6] x", f'y = Pad<mode="{mode}">(x, [0, -2, 0, 3])', 19) for mode in ("constant", "reflect", "edge", "wrap")), (X, "y = Pad<pads=[1,2,0,-1], value=1.5>(x)", 9), (X, "y = Pad(x, [0, -1, 0, -1])", 13)],
     "pad_by_gather": [(IMAGE, f'y = Pad<mode="{mode}">(x, [0, 2, 1, 0, 0, 1, 2, 0])', 19) for mode in ("reflect", "edge", "wrap")],
     "pad_by_concat": [("float[N,M] x", f'y = Pad<mode="{mode}">(x, [0, 2, 1, 1])', 19) for mode in ("reflect", "edge", "wrap")],
     "pad_constant_by_concat": [("int64[N,M] x", "y = Pad(x, [0, 2, 1, 1], #7)", 13), (X, "y = Pad<pads=[1,0,0,2], value=1.5>(x)", 9)],
@@ -154,6 +155,7 @@ MISSES = {
     "reduce_over_no_axes": (X, "y = ReduceSum(x)", 13),
     "last_index_by_reversal": (X, "y = ArgMax(x)", 13),
     "pad_every_axis": (X, "y = Pad(x, [0, 1, 0, 1])", 18),
+    "crop_before_padding": (X, "y = Pad(x, [-2, 0, 3, 0])", 18),
     "pad_by_gather": (X, 'y = Pad<mode="edge">(x, [1, 0, 0, 0])', 18),
     "pad_by_concat": (X, 'y = Pad<mode="edge">(x, [0, -1, 0, 2])', 18),
     "pad_constant_by_concat": (X, 'y = Pad<mode="edge">(x, [0, 1, 0, 2])', 18),
@@ -252,6 +254,19 @@ def test_a_decomposition_keeps_the_values(name, case):
         run = functools.partial(ReferenceEvaluator(after).run, None)
     for given, expected in runs:
         assert_close(expected, run(given), atol=4e-4 if RULES[name].approximates else 1e-5)
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize(("name", "body"), [
+    ("expand_lp_normalization", "y = LpNormalization(x)"),
+    ("clip_by_extremes", "y = Clip(x, $0)"),
+    ("clip_by_extremes", "y = Clip(x, , $0)"),
+    ("pool_by_gather", "y = AveragePool<kernel_shape=[2], pads=[1,1]>(x)"),
+])  # fmt: skip
+def test_nan_and_infinity_are_neither_added_nor_removed(name, body, special):
+    before, feeds = graph("float[1,1,3] x", body, 17), {"x": np.float32([[[special, 1, 2]]])}
+    [expected], [actual] = session(before)(feeds), session(rewritten(name, before))(feeds)
+    np.testing.assert_allclose(actual, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", MISSES)

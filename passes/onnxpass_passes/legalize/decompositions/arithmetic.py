@@ -56,8 +56,10 @@ def equal_by_order(b: Builder, root: Node) -> Value | None:
 def clip_by_extremes(b: Builder, root: Node) -> Value:
     """Clip(x, low, high) -> Min(Max(x, low), high)."""
     y = root.operands[0]
-    for op_type, name, slot in ("Max", "min", 1), ("Min", "max", 2):
-        if (bound := root.attributes.get(name, root.input(slot))) is not None:
+    # Without a bound, Clip still makes an infinity finite.
+    low, high = limits(y.dtype) if y.dtype in (DType.FLOAT32, DType.FLOAT64) else (None, None)
+    for op_type, name, slot, default in ("Max", "min", 1, low), ("Min", "max", 2, high):
+        if (bound := root.attributes.get(name, root.input(slot) or default)) is not None:
             y = b.op(op_type, y, bound)
     return y
 

@@ -5,19 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from onnxpass import Builder, DType, Node, Value
-from onnxpass_passes.common.values import axes_of, axis_of
+from onnxpass_passes.common.values import END, axes_of, axis_of
 from onnxpass_passes.legalize import building
-from onnxpass_passes.legalize.building import (
-    Size,
-    along,
-    cast,
-    positions,
-    size_of,
-    sizes_of,
-)
+from onnxpass_passes.legalize.building import Size, along, cast, positions, size_of, sizes_of
 from onnxpass_passes.legalize.decompositions.declaring import decomposition
 
-_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+_OPEN_ENDS = (2**31 - 1, END)
 
 
 def _places_of_tuples(b: Builder, data: Value, indices: Value, batch: int) -> tuple[Value, Value]:

@@ -127,7 +127,8 @@ def expand_lp_normalization(b: Builder, root: Node) -> Value:
     """LpNormalization -> a division by the norm, or zeros where that is zero."""
     [x] = root.operands
     norm = b.op("ReduceL1" if root.get("p") == 1 else "ReduceL2", x, axes=[root.get("axis")])
-    return b.Div(x, b.Where(b.Greater(norm, 0), norm, 1))
+    # A norm of 0 becomes 1, and one that is NaN stays so.
+    return b.Div(x, b.Where(b.Greater(norm, 0), norm, b.Add(norm, 1)))
 
 
 @decomposition(*ops.named(Trait.SOFTMAX), since_opset=13)

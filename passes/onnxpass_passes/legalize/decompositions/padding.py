@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxpass import Builder, DType, Node, Value
-from onnxpass_passes.common.values import axes_of
+from onnxpass import Builder, DType, Node, Value, dims
+from onnxpass_passes.common.values import END, axes_of
 from onnxpass_passes.legalize import building
 from onnxpass_passes.legalize.building import size_of
 from onnxpass_passes.legalize.decompositions.declaring import decomposition
@@ -24,6 +24,23 @@ def pad_every_axis(b: Builder, root: Node) -> Node | None:
     if (array := pads.array) is not None:
         return b.like(root, x, np.append(array, 0)[places.ravel()], root.input(2))
     return b.like(root, x, b.Gather(b.Concat(pads, [0], axis=0), places.ravel()), root.input(2))
+
+
+@decomposition("Pad")
+def crop_before_padding(b: Builder, root: Node) -> Value | None:
+    """Pad with negative pads -> a Slice, and a Pad with the others."""
+    x, pads = root.operands[0], root.get("pads")
+    if not isinstance(pads, tuple) or root.input(3) or min(pads, default=0) >= 0:
+        return None
+    rank, cuts = len(pads) // 2, [min(pad, 0) for pad in pads]
+    # A cut through the whole axis goes on into the other side's padding.
+    if x.shape is None or not all(
+        dims.known_le(-sum(cuts[axis::rank]), x.shape[axis]) for axis in range(rank)
+    ):
+        return None
+    starts, ends = [-cut for cut in cuts[:rank]], [cut or END for cut in cuts[rank:]]
+    y, added = b.Slice(x, starts=starts, ends=ends), [max(pad, 0) for pad in pads]
+    return b.like(root, y, *root.inputs[1:], pads=added).output if any(added) else y
 
 
 def _pads_by_axis(node: Node) -> list[tuple[int, int, int]] | None:
@@ -93,4 +110,4 @@ def pad_constant_by_concat(b: Builder, root: Node) -> Value | None:
     return y
 
 
-RULES = (pad_every_axis, pad_by_gather, pad_by_concat, pad_constant_by_concat)
+RULES = (pad_every_axis, crop_before_padding, pad_by_gather, pad_by_concat, pad_constant_by_concat)

@@ -87,7 +87,9 @@ def resize_by_gather(b: Builder, root: Node) -> Value | None:
         if size > MAX_PROBED and not is_nearest:
             return None
         probe = np.arange(size)[None] if is_nearest else np.eye(size)
-        if (resized := _resized(root, probe, name, entry)) is None:
+        resized = _resized(root, probe, name, entry)
+        # onnxruntime only copies a probe whose size stays, as 5 does by a scale of 1.1.
+        if resized is None or resized.shape == probe.shape:
             return None
         if is_nearest:
             y = b.Gather(y, resized[0].astype(np.int64), axis=axis)

@@ -36,8 +36,12 @@ def neighbours(b: Builder, x: Value, weights: Array, axis: int) -> list[tuple[Va
     count = np.count_nonzero(weights, axis=0).max(initial=1)
     places = np.argsort(-np.abs(weights), axis=0, kind="stable")[:count]
     shares = np.take_along_axis(weights, places, axis=0)
-    # A new place with fewer neighbours reads its nearest again, with a share of 0.
-    places = np.where(shares == 0, places[0], places)
+    # A new place with fewer neighbours reads its nearest several times, each for a part of its
+    # share. A share of 0 would make NaN of an infinity.
+    is_nearest = shares == 0
+    is_nearest[0] = True
+    places = np.where(is_nearest, places[0], places)
+    shares = np.where(is_nearest, shares[0] / is_nearest.sum(axis=0), shares)
     return [(b.Gather(x, row, axis=axis), share) for row, share in zip(places, shares, strict=True)]
 
 

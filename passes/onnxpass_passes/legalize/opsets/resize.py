@@ -40,6 +40,8 @@ def from_opset_10(b: Builder, old: OldNode) -> Node:
     # Resize-10 rounds up on an axis that shrinks, and down on one that grows.
     if known is not None and (known <= 1).all():
         return resize(old.x, scales, "ceil")
+    if known is not None and not _surely_grows(old.x, known):
+        raise NoEqualError("it shrinks one axis, and resamples another whose size may stay")
     shrunk = resize(old.x, b.Min(scales, 1.0), "ceil").output
     return resize(shrunk, b.Max(scales, 1.0), "floor")
 
@@ -80,6 +82,14 @@ def downward(b: Builder, old: OldNode) -> Node:
     if b.opset < 10:
         return _as_upsample(b, old, scales)
     return b.node("Resize", old.x, scales, mode=old.get("mode"))
+
+
+def _surely_grows(x: Value, scales: Array) -> bool:
+    """Whether an axis gets more places. onnxruntime only copies a tensor whose shape stays."""
+    sizes = (None,) * len(scales) if x.shape is None else x.shape
+    # Along fewer than 2 places, copying is right.
+    least = np.float32([size if isinstance(size, int) else 2 for size in sizes])
+    return bool((np.floor(least * scales) > least).any())
 
 
 def _samples_as_opset_10(old: OldNode, scales: Array | None) -> bool:

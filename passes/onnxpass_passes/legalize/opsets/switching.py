@@ -9,13 +9,11 @@ import onnx
 
 from onnxpass import (
     Builder,
-    DType,
     Model,
     Node,
     RunError,
     Runner,
     Runtime,
-    Tensor,
     UsageError,
     Value,
     excerpt,
@@ -23,6 +21,7 @@ from onnxpass import (
     ops,
     remove_if_unused,
 )
+from onnxpass_passes.common.keys import operation_key
 from onnxpass_passes.legalize.opsets.adapters import adapter_for
 from onnxpass_passes.legalize.opsets.restating import NoEqualError, OldNode, schema_at
 
@@ -85,6 +84,8 @@ class Probe:
 
     def _alone(self, node: Node) -> str | None:
         model = alone(node)
+        for value, operand in zip(model.graph.inputs, inputs_when_alone(node), strict=True):
+            value.name = f"input {node.inputs.index(operand)}"  # A fault names it.
         start = model.checkpoint()
         try:
             switch_opset(model, self._domain, self._version)
@@ -114,17 +115,13 @@ def inputs_when_alone(node: Node) -> list[Value]:
 
 def likeness(node: Node) -> Hashable:
     """A key that is equal for nodes whose models by `alone` are."""
-    attributes = (
-        (name, item.digest if isinstance(item, Tensor) else repr(item))
-        for name, item in node.attributes.items()
-    )
     operands = (
         value and (node.inputs.index(value), _setting(value) or value.shape, str(value.type))
         for value in node.inputs
     )
     results = (value and bool(value.user_count) for value in node.outputs)
     version = node.graph.opsets[node.domain]
-    return node.op_type, version, tuple(attributes), tuple(operands), tuple(results)
+    return operation_key(node), version, tuple(operands), tuple(results)
 
 
 def load_fault(model: Model) -> str | None:
@@ -165,8 +162,8 @@ def _may_change(node: Node, domain: str, version: int) -> bool:
     old, new = node.signature.schema, schema_at(node.op_type, domain, version)
     if new is None or new.since_version != old.since_version:
         return True
-    # Without a kernel for the type, onnxruntime runs an op's definition, but not at every opset.
-    return _is_defined(node) and any(v.dtype is not DType.FLOAT32 for v in node.operands[:1])
+    # Without a kernel, onnxruntime runs an op's definition, but not at every opset.
+    return _is_defined(node)
 
 
 def _oldest_ir_version(domain: str, version: int) -> int:
