@@ -158,7 +158,9 @@ class Equation:
         operands, results = self.labels(shapes, node)
         sizes: dict[Hashable, Dim] = {}
         for labels, shape in zip(operands, shapes, strict=False):
-            for label, size in zip(labels, shape or (), strict=False):
+            if shape is None:  # Then the operand is absent, or nothing is said of it.
+                continue
+            for label, size in zip(labels, shape, strict=False):
                 if label is not None and label not in set(self.resized):
                     sizes[label] = dims.broadcast(sizes.get(label, 1), size)
         return [[sizes.get(label) for label in labels] for labels in results]

@@ -19,7 +19,7 @@ from onnxpass.ops.axes import (
     relate,
     shape_of,
 )
-from onnxpass.ops.table import Trait, declare
+from onnxpass.ops.table import NO_TRAITS, Trait, declare
 
 
 def _with_parameters(
@@ -226,7 +226,7 @@ declare(
     "MaxPool",
     traits=Trait.STEP,
     axes=_pool,
-    lacks=lambda node: Trait(0) if len(node.results) > 1 else Trait.STEP,
+    lacks=lambda node: NO_TRAITS if len(node.results) > 1 else Trait.STEP,
 )
 declare("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", axes=_global_pool)
 declare("GridSample", traits=Trait.STEP, axes=_grid_sample)

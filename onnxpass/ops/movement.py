@@ -29,15 +29,17 @@ def _in_place(node: Node, changed: Collection[int], operands: int = 1) -> AxisRu
 
 
 def _reshape(node: Node) -> AxisRule:
-    """An axis is kept if it has the same size, and as many elements lie before it."""
+    """An axis is kept if it has the same size, and as many elements lie before or after it."""
     old, new = shape_of(node.input(0)), shape_of(node.output)
     waiting: dict[Hashable, list[int]] = {}
     for axis, size in enumerate(old):
         waiting.setdefault((dims.product(old[:axis]), size), []).append(axis)
+    strides = {(dims.product(old[a + 1 :]), size): a for a, size in enumerate(old) if size != 1}
     labels = []
     for axis, size in enumerate(new):
         sources = waiting.get((dims.product(new[:axis]), size))
-        labels.append(sources.pop(0) if sources else None)
+        by_stride = strides.get((dims.product(new[axis + 1 :]), size))
+        labels.append(sources.pop(0) if sources else by_stride)
     kept = [axis if axis in labels else None for axis in range(len(old))]
     return relate(node, [kept], [labels], stated=labels)
 
@@ -150,18 +152,12 @@ def _unmatched(node: Node, axis: int) -> list[int]:
     return [other for other, (a, b) in pairs if other != axis and a != b]
 
 
-def _gather_elements(node: Node) -> AxisRule:
+def _by_elements(node: Node) -> AxisRule:
     data = every_axis(node.input(0))
     axis = chosen_axis(node, len(data))
     indices, cut = ["index" if a == axis else a for a in data], _unmatched(node, axis)
-    return relate(node, [data, indices], [indices], positional=[axis, *cut], resized=cut)
-
-
-def _scatter_elements(node: Node) -> AxisRule:
-    data = every_axis(node.input(0))
-    axis = chosen_axis(node, len(data))
-    indices, cut = ["index" if a == axis else a for a in data], _unmatched(node, axis)
-    return relate(node, [data, indices, indices], [data], positional=[axis, *cut], resized=cut)
+    result = indices if node.is_op("GatherElements") else data
+    return relate(node, [data, indices, indices], [result], positional=[axis, *cut], resized=cut)
 
 
 def _index_tuples(node: Node, batch_dims: int) -> tuple[range, list[Hashable], range]:
@@ -214,7 +210,7 @@ declare("Concat", traits=Trait.MOVING, axes=_concat)
 declare("Split", traits=Trait.MOVING, axes=_split)
 declare("Slice", traits=Trait.MOVING, axes=_slice)
 declare("Gather", traits=Trait.MOVING, axes=_gather)
-declare("GatherElements", traits=Trait.MOVING, axes=_gather_elements)
+declare("GatherElements", traits=Trait.MOVING, axes=_by_elements)
 declare("GatherND", traits=Trait.MOVING, axes=_gather_nd)
 declare("ReverseSequence", traits=Trait.MOVING, axes=_reverse_sequence)
 declare("Compress", traits=Trait.MOVING | Trait.DATA_DEPENDENT, axes=_compress)
@@ -227,7 +223,7 @@ declare(
 )
 declare("Pad", axes=_pad)
 declare("Resize", "Upsample", axes=_resize)
-declare("Scatter", "ScatterElements", axes=_scatter_elements)
+declare("Scatter", "ScatterElements", axes=_by_elements)
 declare("ScatterND", axes=_scatter_nd)
 declare("OneHot", traits=Trait.STEP, axes=_one_hot)
 declare("Trilu", axes="...rc->...rc", positional="rc")

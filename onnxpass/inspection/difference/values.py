@@ -144,7 +144,8 @@ def _explained(
             candidates = [t for t in candidates if t is not None]
             if any(not strict.compare(own, t).problem for t in candidates):
                 return ()
-            differing.update([value] * (twin is not None))
+            if twin is not None:
+                differing.add(value)
         return order.dependencies(value.producer) if value.producer else ()
 
     ends = [output.value for output in old.graph.outputs if output.name == name]

@@ -61,9 +61,11 @@ def stale_types(model: Model, faulty: dict[Node, Fault]) -> Iterator[Fault]:
 def _is_frozen(declared: Type | None, inferred: Type | None) -> bool:
     if not isinstance(declared, TensorType) or not isinstance(inferred, TensorType):
         return False
+    if declared.shape is None or inferred.shape is None:
+        return False
     return any(
         isinstance(stated, int) and dims.is_named(dim) and dims.leaves(dim) == {dim}
-        for stated, dim in zip(declared.shape or (), inferred.shape or (), strict=False)
+        for stated, dim in zip(declared.shape, inferred.shape, strict=False)
     )
 
 

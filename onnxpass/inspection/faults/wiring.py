@@ -39,7 +39,7 @@ class _Patcher:
         """Check one scope, and return its reads of outer names, each with the reading node."""
         nodes = list(scope.node)
         self._check_node_names(nodes)
-        producers = self._define(scope, nodes, outer)
+        producers = self._define(scope, nodes)
         visible = outer.new_child(producers)
         captured: list[tuple[str, Any]] = []
         needs: list[tuple[int, int, str, Any]] = []
@@ -65,9 +65,7 @@ class _Patcher:
         self._check_order(nodes, needs)
         return captured
 
-    def _define(
-        self, scope: _Scope, nodes: list[onnx.NodeProto], outer: ChainMap[str, int]
-    ) -> dict[str, int]:
+    def _define(self, scope: _Scope, nodes: list[onnx.NodeProto]) -> dict[str, int]:
         """The index of the node that gives each name of this scope, or -1 if no node does."""
         producers: dict[str, int] = {}
         lists: dict[str, Any] = {"input": scope.input}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxpass import Array, Builder, Node, Value, dims, op, ops
+from onnxpass import Array, Builder, Node, Value, op, ops
 from onnxpass.ops import Trait
 from onnxpass_passes.common.regrouping import FLOATS, narrowed
 
@@ -67,19 +67,17 @@ class Affine:
             return None
         if self.axis is None:
             return self
-        before, after = node.operands[0].shape, node.output.shape
-        if before is None or after is None:
+        rule, before, after = ops.axis_rule(node), node.operands[0].rank, node.output.rank
+        if rule is None or before is None or after is None:
             return None
-        if node.op_type == "Transpose":
-            perm, rank = node.get("perm"), len(before)
-            axis = perm.index(self.axis + rank) if forward else perm[self.axis]
-            return replace(self, axis=axis - rank)
-        here, there = (before, after) if forward else (after, before)
-        stride = dims.product(here[self.axis :][1:])
-        for axis in range(-len(there), 0):
-            if there[axis] == here[self.axis] and dims.product(there[axis:][1:]) == stride:
-                return replace(self, axis=axis)
-        return None
+        if forward:
+            found = rule.of_operand(0, self.axis + before)
+        else:
+            found = rule.of_result(0, self.axis + after)
+        if found is None or not (found.operands and found.results):
+            return None
+        axis = found.results[0] - after if forward else found.operands[0] - before
+        return replace(self, axis=axis)
 
     def build(self, b: Builder) -> Value | None:
         """A Mul and an Add, as far as they are needed and the dtype can hold their constants."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxpass import Builder, DType, Node, Shape, Value
+from onnxpass import Builder, DType, Node, Value
 from onnxpass_passes.common.affine import Affine
 from onnxpass_passes.common.regrouping import is_mild_scale
+from onnxpass_passes.common.shapes import known_shape
 from onnxpass_passes.common.values import broadcast, is_last_axis_softmax, producer, uniform_value
 
 _SWAP_LAST = (0, 1, 3, 2)
@@ -58,8 +59,8 @@ class Attention:
 
     def full_mask(self, b: Builder) -> Value | None:
         """The mask with four axes, of which only the batch and the heads may be broadcast."""
-        mask, query, keys = self.mask, _shape(self.query), _shape(self.keys)
-        if mask is None or (mask.rank == 4 and _shape(mask)[2:] == (query[2], keys[3])):
+        mask, query, keys = self.mask, known_shape(self.query), known_shape(self.keys)
+        if mask is None or (mask.rank == 4 and known_shape(mask)[2:] == (query[2], keys[3])):
             return mask
         lengths = b.Gather(b.Shape(self.query), [2]), b.Gather(b.Shape(self.keys), [3])
         return b.Expand(mask, b.Concat([1, 1], *lengths, axis=0))
@@ -71,7 +72,7 @@ class Attention:
         # Weights of 0 give 0, or NaN in a column whose values are not all finite.
         source, repeats = unrepeated(self.values)
         sums = b.ReduceSum(b.Mul(source, 0.0), axes=[2], keepdims=1)
-        heads = _shape(self.query)[1]
+        heads = known_shape(self.query)[1]
         if repeats > 1 and isinstance(heads, int):
             sums = b.Gather(sums, np.arange(heads) // repeats, axis=1)
         return b.Where(b.IsNaN(result), sums, result)
@@ -80,7 +81,7 @@ class Attention:
         operands = self.query, self.keys, self.values
         if any(value.rank != 4 for value in (*operands, scores)):
             return False
-        shapes = list(map(_shape, operands))
+        shapes = list(map(known_shape, operands))
         if len({shape[:2] for shape in shapes}) > 1:
             return False
         if not all(isinstance(size, int) for size in (*shapes[0][1::2], shapes[2][3])):
@@ -88,13 +89,7 @@ class Attention:
         if any(0 in shape for shape in shapes):
             return False
         mask = self.mask.shape if self.mask else ()
-        return mask is not None and broadcast(_shape(scores), mask) == scores.shape
-
-
-def _shape(value: Value) -> Shape:
-    """The dims of a value whose rank has been checked."""
-    assert value.shape is not None
-    return value.shape
+        return mask is not None and broadcast(known_shape(scores), mask) == scores.shape
 
 
 def unrepeated(heads: Value) -> tuple[Value, int]:

@@ -18,15 +18,14 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from onnxpass import DType, Node, Pattern, Replacement, Rule, Tensor, Value, ops
 from onnxpass.ops import Trait
 from onnxpass_passes.common.round_numbers import has_round_number, is_learned
+from onnxpass_passes.common.solving import solve
 from onnxpass_passes.common.values import uniform_value
 from onnxpass_passes.common.variances import guards_variance
-
-T = TypeVar("T")
 
 _SUMS = ("Add", "Mean", "Sub", "Sum")
 _NORMALIZATIONS = (
@@ -62,16 +61,16 @@ class Exactness:
 
     def exact(self, value: Value) -> Exact:
         """What ordinary inputs can make exact in `value`."""
-        return _solve(value, self._exact, self._sources, self._forwards)
+        return solve(value, self._exact, self._sources, self._forwards)
 
     def needed(self, value: Value) -> Exact:
         """What is exact in `value`, and reaches a step or a singularity."""
         if not _may_be_float(value):
             return Exact.NOTHING
         # Most values reach no step at all, which is found out without reading a weight.
-        if not _solve(value, self._reaches_step, self._successors, self._is_before_step):
+        if not solve(value, self._reaches_step, self._successors, self._is_before_step):
             return Exact.NOTHING
-        return _solve(value, self._needed, self._followers, self._backwards)
+        return solve(value, self._needed, self._followers, self._backwards)
 
     def blurs(self, old: Value, replaced: Sequence[Node] | None, *, keeps_zeros: bool) -> bool:
         """Whether computing `old` with another rounding may move a step.
@@ -274,24 +273,6 @@ def rounding_rule(
         return made
 
     return make
-
-
-def _solve(
-    start: Value,
-    known: dict[Value, T],
-    needs: Callable[[Value], list[Value]],
-    decide: Callable[[Value, list[Value]], T],
-) -> T:
-    """Decide `start`, and first all that it needs. Chains are too long for recursion."""
-    stack: list[tuple[Value, list[Value] | None]] = [(start, None)]
-    while stack:
-        value, needed = stack.pop()
-        if needed is not None:
-            known[value] = decide(value, needed)
-        elif value not in known:
-            needed = needs(value)
-            stack += [(value, needed), *((other, None) for other in needed)]
-    return known[start]
 
 
 def _of_constant(tensor: Tensor) -> Exact:

@@ -23,6 +23,7 @@ import ml_dtypes
 from onnxpass import DType, Node, TensorType, Use, Value, dims, ops
 from onnxpass.ops import Trait
 from onnxpass_passes.common.promotion import MANTISSA_BITS, is_number
+from onnxpass_passes.common.solving import solve
 
 
 class Interval(NamedTuple):
@@ -93,7 +94,7 @@ class Ranges:
 
     def of(self, value: Value) -> Interval:
         """The numbers that `value` holds in every run that does not fail."""
-        return _solve(value, self._held, _sources, self._hold)
+        return solve(value, self._held, _sources, self._hold)
 
     def before_wrapping(self, node: Node) -> Interval:
         """The numbers that `node` would give as its first result if its type had no limits."""
@@ -148,11 +149,11 @@ class Ranges:
             return node in narrowed and _keeps_low_bits(node) and slot in _data_slots(node)
         return target.is_integer and target.bits <= dtype.bits
 
-    def _hold(self, value: Value) -> Interval:
+    def _hold(self, value: Value, _: object) -> Interval:
         room = ANYTHING if value in self._unbounded else limits(value.dtype)
         found = self._computed(value)
         found = found if found.within(room) else room
-        return _common([found, _solve(value, self._required, _readers_results, self._require)])
+        return _common([found, solve(value, self._required, _readers_results, self._require)])
 
     def _computed(self, value: Value) -> Interval:
         if (array := value.array) is not None and is_number(value.dtype):
@@ -168,7 +169,7 @@ class Ranges:
             return _common([found, _hull(Interval(*dims.bounds(dim)) for dim in value.elements)])
         return found
 
-    def _require(self, value: Value) -> Interval:
+    def _require(self, value: Value, _: object) -> Interval:
         # A reader in a body may never run.
         uses = (use for use in value.uses if use.node.graph is value.graph)
         return _common(map(self._required_by, uses))
@@ -184,25 +185,6 @@ class Ranges:
         is_index = slot == 1 and node.is_op("GatherND", "ScatterND")
         is_shape = (slot == 1 and node.is_op("Expand", "Reshape")) or node.is_op("ConstantOfShape")
         return Interval(-dims.MAX_SIZE, dims.MAX_SIZE) if is_index or is_shape else ANYTHING
-
-
-def _solve(
-    start: Value,
-    known: dict[Value, Interval],
-    needs: Callable[[Value], Iterable[Value]],
-    compute: Callable[[Value], Interval],
-) -> Interval:
-    """Compute `start` after all that it needs, without recursion, since graphs can be deep."""
-    pending = [start]
-    while pending:
-        value = pending[-1]
-        if value in known:
-            pending.pop()
-        elif missing := [other for other in needs(value) if other not in known]:
-            pending += missing
-        else:
-            known[value] = compute(value)
-    return known[start]
 
 
 def _sources(value: Value) -> list[Value]:

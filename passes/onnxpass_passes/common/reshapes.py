@@ -11,15 +11,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from onnxpass import (
-    Builder,
-    Dim,
-    NotKnown,
-    Shape,
-    Value,
-    dims,
-    reshape_outcome,
-)
+from onnxpass import Builder, Dim, NotKnown, Shape, Value, dims, reshape_outcome
 
 ReshapeStep = tuple[Shape, bool]
 """The target of a Reshape, and its allowzero."""

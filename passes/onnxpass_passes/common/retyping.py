@@ -11,6 +11,7 @@ from onnxpass import Builder, DType, Node, Tensor, Value, ops, remove_if_unused
 from onnxpass.ops import TypeConstraint
 from onnxpass_passes.common.promotion import convert_exactly, holds_exactly, is_number
 from onnxpass_passes.common.ranges import Ranges, limits, whole_numbers
+from onnxpass_passes.common.regrouping import peak
 from onnxpass_passes.common.values import producer
 
 Plan: TypeAlias = dict[Node, dict[str, DType]]
@@ -148,7 +149,7 @@ class Retyper:
         if old.is_float:
             arrays = (array for value in operands if (array := value.array) is not None)
             greatest = limits(new).high
-            return new.is_float and all((abs(a[np.isfinite(a)]) <= greatest).all() for a in arrays)
+            return new.is_float and all(peak(a[np.isfinite(a)]) <= greatest for a in arrays)
         if node.is_op("Slice") and 0 not in constraint.operands:
             # A constant bound is clipped, since any large number means the same.
             room = whole_numbers(new)

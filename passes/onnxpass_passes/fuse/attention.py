@@ -7,10 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxpass import Builder, Node, Value, op
-from onnxpass_passes.common.attention import (
-    Attention,
-    unrepeated,
-)
+from onnxpass_passes.common.attention import Attention, unrepeated
 from onnxpass_passes.common.exactness import rounding_rule
 from onnxpass_passes.common.values import producer
 

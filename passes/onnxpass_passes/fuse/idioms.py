@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnxpass import Node, Value
+from onnxpass_passes.common.values import producer
 
 
 def ends_idiom(value: Value) -> bool:
@@ -24,16 +25,12 @@ def _is_normalized(node: Node) -> bool:
     if node.is_op("Cast"):
         node = node.operands[0].producer or node
     if node.is_op("Div"):
-        return _comes_from(node.operands[1], "Sqrt")
-    inverses = (v.producer for v in node.operands if _comes_from(v, "Reciprocal", "Div"))
-    return node.is_op("Mul") and any(n and _comes_from(n.operands[-1], "Sqrt") for n in inverses)
+        return producer(node.operands[1], "Sqrt") is not None
+    inverses = (producer(value, "Reciprocal", "Div") for value in node.operands)
+    return node.is_op("Mul") and any(n and producer(n.operands[-1], "Sqrt") for n in inverses)
 
 
 def _is_gate(node: Node | None) -> bool:
     """Whether `node` is the `1 + Erf(...)` or `1 + Tanh(...)` of a Gelu."""
     operands = node.operands if node and node.is_op("Add") else ()
-    return any(_comes_from(value, "Erf", "Tanh") for value in operands)
-
-
-def _comes_from(value: Value, *op_types: str) -> bool:
-    return value.producer is not None and value.producer.is_op(*op_types)
+    return any(producer(value, "Erf", "Tanh") for value in operands)

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from onnxpass import Builder, Node, Value
 from onnxpass_passes.common.exactness import rounding_rule
-from onnxpass_passes.common.rotary import (
-    ROTATION,
-    half_angles,
-)
+from onnxpass_passes.common.rotary import ROTATION, half_angles
 
 
 @rounding_rule(ROTATION, since_opset=23, keeps_zeros=True)
