@@ -26,6 +26,7 @@ from onnxpass.pipeline.options import (
     options_of,
 )
 from onnxpass.pipeline.registry import registry
+from onnxpass.rewrite.rules import RULE_NAMES
 
 _DEST = "option:"
 _SHARED_FLAGS = {"provider", "threads", "max_error"}
@@ -92,12 +93,13 @@ def _read(option: Option, given: Any, reader: Reader) -> Any:
 
 
 def _name_test(model: Path) -> Callable[[str], bool]:
-    """A test of whether a word names a file, a pass, or something in the model, or is a pattern."""
+    """A test of whether a word is a pattern, or names a file, pass, rule or part of the model."""
 
     @functools.cache
     def names() -> set[str]:
         # A pipe can be read only once, and most words need no reading at all.
-        return {*registry(), *(_names(read_proto(model)[0].graph) if model.is_file() else ())}
+        own = _names(read_proto(model)[0].graph) if model.is_file() else ()
+        return {*registry(), *RULE_NAMES, *own}
 
     def is_name(word: str) -> bool:
         is_pattern = "*" in word and "," not in word
