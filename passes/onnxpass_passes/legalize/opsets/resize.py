@@ -88,7 +88,7 @@ def _surely_grows(x: Value, scales: Array) -> bool:
     """Whether an axis gets more places. onnxruntime only copies a tensor whose shape stays."""
     sizes = (None,) * len(scales) if x.shape is None else x.shape
     # Along fewer than 2 places, copying is right.
-    least = np.float32([size if isinstance(size, int) else 2 for size in sizes])
+    least = np.array([size if isinstance(size, int) else 2 for size in sizes], np.float32)
     return bool((np.floor(least * scales) > least).any())
 
 
