@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Some tests import onnxruntime before onnxpass has turned this off.
@@ -13,3 +14,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    from old_versions import known_fault  # It imports onnxruntime, so it follows the setting above.
+
+    for item in items:
+        if fault := known_fault(item.nodeid):
+            item.add_marker(pytest.mark.skip(reason=fault))

@@ -45,7 +45,7 @@ def same(want, got, rtol=1e-3, atol=1e-7):
 def all_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return collect_testcases()
+        return collect_testcases(None)
 
 
 @functools.cache

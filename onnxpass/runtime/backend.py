@@ -22,7 +22,7 @@ LOOP_SECONDS = 30.0
 """A run of a model that holds a Loop is stopped after this long."""
 
 _BUILT_IN = {
-    name: f"onnxpass.runtime.backends.{name}"
+    name: f"onnxpass.runtime.backends.{name}:"
     for name in (ONNXRUNTIME, "openvino", "opencv", "tract")
 }
 

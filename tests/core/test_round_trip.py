@@ -70,7 +70,7 @@ def test_bodies_functions_and_notes_at_every_level_survive():
 def test_every_dtype_survives_a_file(tmp_path, count, external):
     proto = parse("g () => () {}", opset=onnx.defs.onnx_opset_version())
     arrays = {}
-    for dtype in set(DType) - {DType.UNDEFINED}:
+    for dtype in [item for item in list(DType)[1:] if item in onnx.TensorProto.DataType.values()]:
         ones = np.arange(count) % 2 + (dtype is DType.FLOAT8E8M0)
         array = (
             ones.astype(str).astype(object) if dtype is DType.STRING else ones.astype(dtype.numpy)

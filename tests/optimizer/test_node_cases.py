@@ -7,6 +7,7 @@ import onnx
 
 import onnxpass
 from node_cases import run_proto, runnable_cases, same
+from old_versions import IS_OLD
 
 
 def with_constant_inputs(case):
@@ -50,5 +51,5 @@ def test_none_goes_wrong_and_most_fold_completely():
         folded += all(node.op_type in ("Constant", "Identity") for node in result.graph.node)
     print(f"{len(cases)} cases, {folded} folded completely")
     assert not faults
-    assert len(cases) > 1600
-    assert folded >= 1500
+    assert len(cases) > (1100 if IS_OLD else 1600)
+    assert folded >= 0.94 * len(cases)

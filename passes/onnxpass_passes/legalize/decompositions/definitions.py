@@ -33,6 +33,8 @@ _UNFAITHFUL = {
     "ReduceLogSumExp": "Exp overflows",
     "Softplus": "Exp overflows",
 }
+_HAS_RIGHT_ATTENTION = onnx.defs.onnx_opset_version() > 24
+"""In onnx 1.19 its body gives the query heads the wrong shared keys."""
 _MASKED_SCORES = 2
 """The qk_matmul_output_mode in which Attention returns its scores with the mask added."""
 
@@ -53,6 +55,8 @@ def expand_attention(b: Builder, root: Node) -> list[Value | None] | None:
 
     There the lowest float masks as minus infinity does: a row that is all masked gives zeros.
     """
+    if not _HAS_RIGHT_ATTENTION:
+        return None
     inputs, mask, dtype = list(root.inputs), root.input(3), root.operands[0].dtype
     lowest = np.array(limits(dtype).low, dtype.numpy)
     is_additive = mask is not None and mask.dtype is dtype
@@ -88,6 +92,8 @@ def _body(node: Node) -> Model | None:
         return None
     # A body is written in the ops of one opset, which may be newer than the op itself.
     model = alone(node)
+    for copy in model.graph.nodes:  # The inliner of onnx 1.19 does not fill in defaults.
+        copy.attributes = {**node.signature.defaults, **copy.attributes}
     model.opsets = {"": max((v for v in versions if v <= opset), default=min(versions))}
     try:
         model.transform_proto(_with_body_inlined)
