@@ -13,6 +13,7 @@ from onnxpass.analysis.declarations import refresh_outputs
 from onnxpass.errors import FileError, OnnxpassError, PassError, UsageError, did_you_mean
 from onnxpass.ir.graph import Node
 from onnxpass.model import Model
+from onnxpass.pipeline.options import options_of
 from onnxpass.pipeline.passes import Edit, Pass, Repeat
 from onnxpass.pipeline.registry import registry
 from onnxpass.pipeline.result import AllHooks, Hooks, Step
@@ -150,7 +151,9 @@ class Context:
         Raises:
             UsageError: On leaving, if no pass or rule has one of the names.
         """
-        outer, self._skipped = self._skipped, self._skipped | set(names)
+        # Other passes may apply the rules of a skipped one by themselves.
+        rules = {rule.name for name in names for rule in _rules_of(name)}
+        outer, self._skipped = self._skipped, self._skipped | set(names) | rules
         try:
             yield
         finally:
@@ -289,6 +292,14 @@ class Context:
                 count = len(self._feeds)
                 which = f"feeds {number} of {count}" if count > 1 else "the feeds"
                 raise UsageError(f"{which} do not fit: {problems[0]}")
+
+
+def _rules_of(name: str) -> Sequence[Rule]:
+    """The rules that a pass of this name declares, if there is one."""
+    cls = registry().get(name)
+    if cls is None or any(option.required for option in options_of(cls)):
+        return ()
+    return getattr(cls(), "rules", ())
 
 
 @contextlib.contextmanager

@@ -102,7 +102,10 @@ def read_profile(path: Path) -> Profile:
 
 
 def _profile(table: dict[str, Any], default_name: str) -> Profile:
-    if (version := table.get("version", PROFILE_VERSION)) != PROFILE_VERSION:
+    if not table:
+        raise UsageError("it is empty, so it states no limit")
+    version = table.get("version", PROFILE_VERSION)
+    if isinstance(version, int) and version != PROFILE_VERSION:
         raise UsageError(f"its version is {version!r}, and this onnxpass reads {PROFILE_VERSION}")
     for key, value in table.items():
         if key not in _KINDS:

@@ -208,7 +208,9 @@ def test_each_limit_of_a_profile(line, text, reason):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "it is empty"),
         ("version = 2", "reads 1"),
+        ('version = "1"', "must be a positive number"),
         ("max_rnak = 2", "Did you mean 'max_rank'"),
         ('max_rank = "5"', "must be a positive number"),
         ('forbidden_ops = ["Nonzero"]', "Did you mean 'NonZero'"),

@@ -28,6 +28,20 @@ def test_a_pass_or_a_rule_is_skipped():
         ops_after(DENSE, 'skip=["fuze"]')
 
 
+@pytest.mark.parametrize(
+    ("name", "body", "left"),
+    [
+        ("fuse_affine", "h = MatMul(x, w)  y = Mul(h, c)", "Mul"),
+        ("eliminate_no_ops", "h = Identity(x)  y = Relu(h)", "Identity"),
+        ("fold_constants", "n = Neg(c)  y = Max(x, n)", "Neg"),
+    ],
+)
+def test_a_skipped_pass_takes_its_rules_out_of_the_others(name, body, left):
+    text = f"{DENSE.rpartition('{')[0]} {{ {body} }}"
+    assert left not in ops_after(text, "")
+    assert left in ops_after(text, f'skip=["{name}"]')
+
+
 def test_functions_are_kept_and_optimized_inside():
     assert ops_after(CALL, "") == ["Relu"]
     assert sorted(ops_after(CALL, "keep_functions=True")) == ["Block", "Relu"]

@@ -33,8 +33,13 @@ SMALL_BYTES = 1024
 class EliminateCommonSubexpressions(Pass):
     """Compute once what several nodes compute alike. Random and unknown ops stay apart."""
 
+    @property
+    def rules(self) -> list[Rule]:
+        """Made anew for each run."""
+        return [common_subexpression_rule()]
+
     def run(self, model: Model, context: Context) -> None:
-        context.apply([common_subexpression_rule()])
+        context.apply(self.rules)
 
 
 @dataclass(frozen=True)

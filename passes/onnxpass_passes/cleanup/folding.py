@@ -46,11 +46,16 @@ class FoldConstants(Pass):
     max_growth: int = MAX_GROWTH
     """The most bytes that one fold may add to the model."""
 
+    @property
+    def rules(self) -> list[Rule]:
+        """Made anew for each run."""
+        return folding_rules(self.max_growth)
+
     def run(self, model: Model, context: Context) -> None:
         if self.max_growth < 0:
             raise UsageError(f"max_growth is a number of bytes, so it cannot be {self.max_growth}")
         with restating_types(model):
-            context.apply([remove_identity, *folding_rules(self.max_growth)])
+            context.apply([remove_identity, *self.rules])
 
 
 def folding_rules(max_growth: int = MAX_GROWTH) -> list[Rule]:

@@ -24,6 +24,8 @@ _SENSITIVITY_SECONDS, _SENSITIVITY_SAMPLES = 20, (1, 6)
 _PLAN_SECONDS, _PLAN_SAMPLES = 1.5, (3, 64)
 _USUAL_MARGIN = 1.4
 
+_LEAST_PROMISE = 0.03
+"""Of the time. Layers that together save less than this by themselves win no race in the model."""
 _CLOSE_ENOUGH = 0.01
 """Of the time or size that remains."""
 
@@ -59,6 +61,9 @@ class Planner:
         whole.close()
         self.seen = seen
         self._find_options(layers, methods, whole.nbytes)
+        most = sum(max((o.saving for o in own), default=0) for own in self.options.values())
+        if self.goal == "speed" and most < _LEAST_PROMISE * seconds:
+            self.options = {layer: [] for layer in self.options}
         self._measure_errors(methods, seconds)
         ladder = Ladder(self.errors)
         total = whole.nbytes if self.goal == "size" else seconds

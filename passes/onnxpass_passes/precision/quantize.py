@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from onnxpass import (
     Array,
     Context,
@@ -133,12 +135,14 @@ class _Job:
     def search(self, settings: Quantize, summary: Summary) -> Plan:
         """Leave the best model that was found, and return its plan."""
         model, context = self.model, self.context
-        timed = [case.feeds for case in self.working.some(_TIMED_SAMPLES)]
+        cases = self.working.some(_TIMED_SAMPLES)
+        timed = list({tuple(map(np.shape, c.feeds.values())): c.feeds for c in cases}.values())
         tuner = Tuner(model, context, self.runtime, timed)
         prepared = lossless = [registry().create("optimize")]
+        choice = None
         if (settings.goal, settings.target) == ("speed", "onnxruntime"):
-            lossless = Tune().choose(model, context, timed).passes
-            prepared = _for_int8(lossless)
+            choice = Tune().choose(model, context, timed)
+            lossless, prepared = choice.passes, _for_int8(choice.passes)
         plan = Plan(tuple(prepared), {}, settings.goal, settings.target, settings.portable)
         with context.tentatively():
             context.run(*lossless)
@@ -166,7 +170,8 @@ class _Job:
             result.close()
             if plan.goal == "speed" and not gain.is_win:
                 summary.why_lossless = f"the plan that fits the budget is no faster ({gain})"
-        summary.speed_up = summary.lossless_speed_up = tuner.race(self.original, rival).mean
+        lossless_gain = choice.gain if choice else tuner.race(self.original, rival)
+        summary.speed_up = summary.lossless_speed_up = lossless_gain.mean
         if not summary.why_lossless:
             summary.speed_up *= gain.mean
             return plan

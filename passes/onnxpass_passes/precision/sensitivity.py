@@ -25,6 +25,8 @@ def errors_alone(
     runtime: Runtime,
 ) -> Iterator[float]:
     """For each layer in turn, the error of the model in which only that one is quantized."""
+    if not encodings:
+        return
     checkpoint, b = model.checkpoint(), Builder(model)
     try:
         switch = b.input(_SWITCH, DType.INT64, [])
