@@ -75,9 +75,14 @@ def test_a_leak_is_refused(options, message):
 
 def test_a_leak_that_saturation_all_but_hides_is_refused():
     # Each padded place adds about 1 to the sum, nearly whatever it holds.
-    body = "s = Div(x, $4) a = Add(s, $9) t = Sigmoid(a) y = ReduceSum(t, [1])"
+    body = "s = Div(x, $64) a = Add(s, $9) t = Sigmoid(a) y = ReduceSum(t, [1])"
     refused(build("float[1,12] x", body), PAD, "'y' changes with the padding")
     assert onnxpass.run(build("float[1,12] x", body), PAD, rtol=1e-2).verdict.status == "verified"
+
+
+def test_a_leak_that_only_a_large_filler_shows_is_refused():
+    body = "a = Add(x, $40) t = Tanh(a) y = ReduceSum(t, [1])"
+    refused(build("float[1,12] x", body), PAD, "'y' changes with the padding")
 
 
 def test_a_leak_can_be_allowed():

@@ -76,7 +76,7 @@ def assert_as_declared(proto, results, sizes):
 
 def is_misinferred(proto, results):
     """A Scan sizes its outputs by onnx's inference, which some Slices in onnxruntime defy."""
-    outputs = onnx.shape_inference.infer_shapes(proto).graph.output
+    outputs = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph.output
     sizes = (
         (dim.dim_value, size)
         for output, result in zip(outputs, results, strict=True)
@@ -194,7 +194,9 @@ def check_baked(seed):
     frozen_runs = accepted_runs(before, samples)
     if not runs or not frozen_runs:
         return "skipped"
-    if kind == "pad_dynamic" and np.array_equal(*(outputs[0] for _, outputs in frozen_runs)):
+    # Up to rounding, as the mean of a Softmax is always the same.
+    frozen_results = (outputs[0] for _, outputs in frozen_runs)
+    if kind == "pad_dynamic" and np.allclose(*frozen_results, rtol=1e-6, atol=0):
         return "skipped"  # An output that ignores the input keeps what it has of the frozen size.
     axes = dict(enumerate(names, 2))
     pipeline = {

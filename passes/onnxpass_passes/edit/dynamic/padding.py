@@ -173,7 +173,11 @@ class LeakTest:
                 tail[...] = (tail + rng.integers(1, max(rows, 2), tail.shape)) % rows
             else:
                 # Both signs and a wide range, so that a maximum or a minimum sees it too.
-                scale = 4 * max(float(np.abs(array[np.isfinite(array)]).max(initial=0)), 1)
+                # A wider one gets past saturation, but would also outweigh a mask of -10000.
+                spread = 4 if self._padding.masks else 64
+                scale = spread * max(float(np.abs(array[np.isfinite(array)]).max(initial=0)), 1)
+                if array.dtype.kind == "f":
+                    scale = min(scale, float(np.finfo(array.dtype).max))
                 noise = rng.uniform(-scale, scale, tail.shape)
                 tail[...] = noise if array.dtype.kind == "f" else np.abs(noise) % 100 + 1
         return result
