@@ -107,6 +107,8 @@ def _terminate(*_: object) -> NoReturn:
 def _own_the_process() -> None:
     """Make the settings that only a program may make, and not a library."""
     memory.never_collect()
+    # Otherwise numpy's idle threads spin for 0.1 s after its import and after each product.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "10")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, _terminate)
     worker.isolate_onnxruntime()

@@ -197,12 +197,14 @@ class _Tally:
     def add_differences(self, sample: int, expected: Array, actual: Array) -> None:
         values, differences = expected.astype(np.float64).ravel(), actual.astype(np.float64).ravel()
         # A mask's huge fill value would hide every difference in the rest.
-        if not (is_plain := np.abs(values) < _FILL_VALUE).all():
+        if not _is_plain(expected):
+            is_plain = np.abs(values) < _FILL_VALUE
             values, differences = values[is_plain], differences[is_plain]
         if values.size:
             differences -= values
-            self.add(sample, float(differences @ differences), values.size)
-            self.moments.append((float(values.mean()), float(values.var())))
+            self.add(sample, _sum_of_squares(differences), values.size)
+            mean = float(values.mean())
+            self.moments.append((mean, _sum_of_squares(values - mean) / values.size))
 
     def error(self) -> float:
         """The error of all the samples together."""
@@ -243,6 +245,10 @@ class _Tally:
         return math.sqrt(loss / weight) if self.moments else loss / weight
 
 
+def _sum_of_squares(vector: Array) -> float:
+    return float(np.einsum("i,i", vector, vector))  # `@` would wake the threads of BLAS.
+
+
 def _student_t(freedom: int) -> float:
     """The quantile that goes with `_Z`, by Fisher's expansion."""
     first, second = (_Z**3 + _Z) / 4, (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96
@@ -262,14 +268,19 @@ def _as_array(output: Any) -> Array:
 
 
 def _is_float(array: Array) -> bool:
-    return "float" in array.dtype.name
+    return array.dtype.kind == "f" or "float" in array.dtype.name
+
+
+def _is_plain(array: Array) -> bool:
+    """Whether there is no NaN, infinity or fill value in it."""
+    return -_FILL_VALUE < float(array.min(initial=0)) and float(array.max(initial=0)) < _FILL_VALUE
 
 
 def _mismatch(expected: Array, actual: Array) -> str | None:
     """A difference that no budget covers."""
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
         return f"{expected.dtype}{list(expected.shape)} became {actual.dtype}{list(actual.shape)}"
-    if not _is_float(expected):
+    if not _is_float(expected) or (_is_plain(expected) and _is_plain(actual)):
         return None
     old, new = (side.astype(np.float64, copy=False) for side in (expected, actual))
     is_special = ~((np.abs(old) < _FILL_VALUE) & (np.abs(new) < _FILL_VALUE))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -111,6 +111,8 @@ class Layer:
     """A weight and its readers. They are quantized together, so a shared weight stays shared."""
 
     name: str
+    place: int
+    """Its number in the order of the graph."""
     weight: Value
     tensor: Tensor
     output_axis: int
@@ -174,19 +176,24 @@ def find_layers(model: Model) -> list[Layer]:
         name = label if seen[label] == 1 else f"{label}#{seen[label]}"
         forms = {(_output_axis(node, weight), _window(node, weight)) for node in nodes}
         axis, window = forms.pop() if len(forms) == 1 else (min(a for a, _ in forms), None)
-        layers.append(Layer(name, weight, tensor, axis, window))
+        layers.append(Layer(name, len(layers), weight, tensor, axis, window))
     return layers
 
 
 def replace_layers(encodings: Mapping[Layer, Encoding]) -> None:
     """Rewrite these layers in their model. Each reader gets its own copy of the constants."""
-    for layer, encoding in encodings.items():
+    for layer in last_first(encodings):
         for reader in layer.readers:
-            results = encoding.build(Builder(reader.node.graph), reader)
+            results = encodings[layer].build(Builder(reader.node.graph), reader)
             for old, new in zip(reader.results, results, strict=True):
                 new.name = old.name
                 old.replace_uses(new)
             remove_if_unused(reader.results)
+
+
+def last_first(layers: Iterable[Layer]) -> list[Layer]:
+    """The order to rewrite in: a rewrite makes inference forget only what comes after it."""
+    return sorted(layers, key=lambda layer: -layer.place)
 
 
 def _label(reader: Node, weight: Value) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from onnxpass import Builder, DType, ErrorBudget, Model, Runner, Runtime, Value
-from onnxpass_passes.precision.layers import Encoding, Layer, Reader
+from onnxpass_passes.precision.layers import Encoding, Layer, Reader, last_first
 from onnxpass_passes.precision.samples import Samples
 
 _SWITCH = "onnxpass.quantized_layer"
@@ -31,15 +31,15 @@ def errors_alone(
     try:
         switch = b.input(_SWITCH, DType.INT64, [])
         readers = {layer: layer.weight.users for layer in encodings}
-        for number, (layer, encoding) in enumerate(encodings.items()):
-            is_chosen = b.Equal(switch, number)
+        for layer in last_first(encodings):
+            is_chosen = b.Equal(switch, layer.place)
             for node in readers[layer]:
-                _add_branch(Reader.of(node), encoding, is_chosen)
+                _add_branch(Reader.of(node), encodings[layer], is_chosen)
         runner = Runner(model, runtime)
     finally:
         checkpoint.rollback()
-    for number in range(len(encodings)):
-        yield samples.judge(runner, budget, {_SWITCH: np.array(number, np.int64)}).error
+    for layer in encodings:
+        yield samples.judge(runner, budget, {_SWITCH: np.array(layer.place, np.int64)}).error
 
 
 def _add_branch(reader: Reader, encoding: Encoding, is_chosen: Value) -> None:
