@@ -60,6 +60,8 @@ from onnxpass.runtime.backend import (
     Level,
     LoadError,
     MissingRuntimeError,
+    Outputs,
+    Runtime,
     Session,
     UnsupportedError,
 )
@@ -77,7 +79,7 @@ from onnxpass.runtime.latency import (
 )
 from onnxpass.runtime.latency.results import Timing
 from onnxpass.runtime.latency.workloads import Shapes
-from onnxpass.runtime.runner import Clock, Outputs, Runner, Runtime
+from onnxpass.runtime.runner import Clock, Runner
 from onnxpass.runtime.verify import Verifier
 from onnxpass.runtime.worker import backend_version
 from onnxpass.shortcuts import optimize

@@ -27,10 +27,11 @@ from onnxpass.model import Model, load
 from onnxpass.pipeline.manager import run
 from onnxpass.pipeline.registry import registry
 from onnxpass.pipeline.result import Result
+from onnxpass.runtime.backend import Outputs
 from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.contracts import Contract, Trial, Verdict
 from onnxpass.runtime.feeds import Feeds, FeedSource, load_feeds
-from onnxpass.runtime.runner import Outputs, Runner, declared_inputs
+from onnxpass.runtime.runner import Runner, declared_inputs
 from onnxpass.runtime.verify import Verification
 
 # Another framework's kernels round in other ways, in small elements too.

@@ -27,8 +27,9 @@ from onnxpass.report.bench import render_benchmark
 from onnxpass.report.page import Report
 from onnxpass.report.run import render_result
 from onnxpass.runtime import worker
+from onnxpass.runtime.backend import Runtime
 from onnxpass.runtime.latency import Benchmark, bench
-from onnxpass.runtime.runner import Runner, Runtime
+from onnxpass.runtime.runner import Runner
 
 
 def add_output_flags(parser: argparse.ArgumentParser) -> None:

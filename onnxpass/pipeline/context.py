@@ -22,10 +22,11 @@ from onnxpass.pipeline.text import parse_pipeline
 from onnxpass.rewrite.driver import Driver, RuleError
 from onnxpass.rewrite.policy import Objection, Policy
 from onnxpass.rewrite.rules import RULE_NAMES, Rule
+from onnxpass.runtime.backend import Runtime
 from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.feeds import Feeds, misfit
 from onnxpass.runtime.judging import RESPONSE
-from onnxpass.runtime.runner import Runtime, declared_inputs
+from onnxpass.runtime.runner import declared_inputs
 
 Pipeline: TypeAlias = str | Pass | Iterable[str | Pass]
 

@@ -10,8 +10,8 @@ import onnxpass
 from onnxpass._version import FORMAT_VERSION
 from onnxpass.model import Model
 from onnxpass.rewrite.driver import Rewrite
+from onnxpass.runtime.contracts import Verdict
 from onnxpass.runtime.runner import declared_inputs
-from onnxpass.runtime.verify import Verdict
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from onnxpass.errors import VerificationError
 from onnxpass.ir.journal import Mark
 from onnxpass.model import Model
 from onnxpass.pipeline import blame
+from onnxpass.runtime.backend import Runtime
 from onnxpass.runtime.budget import ErrorBudget
 from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.contracts import Contract, Verdict
 from onnxpass.runtime.feeds import Feeds, load_feeds, misfit
 from onnxpass.runtime.judging import RESPONSE
-from onnxpass.runtime.runner import Runner, Runtime
+from onnxpass.runtime.runner import Runner
 from onnxpass.verification.stage import Stage
 
 

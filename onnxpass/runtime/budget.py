@@ -19,8 +19,8 @@ import numpy as np
 
 from onnxpass.errors import UsageError, did_you_mean, one_line
 from onnxpass.ir.tensors import Array
+from onnxpass.runtime.backend import Outputs
 from onnxpass.runtime.contracts import Case, Verdict
-from onnxpass.runtime.runner import Outputs
 
 Metric: TypeAlias = Callable[[Array, Array], float]
 _MetricT = TypeVar("_MetricT", bound=Metric)
@@ -273,7 +273,7 @@ def _is_float(array: Array) -> bool:
 
 def _is_plain(array: Array) -> bool:
     """Whether there is no NaN, infinity or fill value in it."""
-    return -_FILL_VALUE < float(array.min(initial=0)) and float(array.max(initial=0)) < _FILL_VALUE
+    return float(array.min(initial=0)) > -_FILL_VALUE and float(array.max(initial=0)) < _FILL_VALUE
 
 
 def _mismatch(expected: Array, actual: Array) -> str | None:

@@ -12,11 +12,11 @@ import numpy as np
 
 from onnxpass.errors import RunError
 from onnxpass.runtime import generate
-from onnxpass.runtime.backend import ONNXRUNTIME
+from onnxpass.runtime.backend import ONNXRUNTIME, Outputs
 from onnxpass.runtime.contracts import Case, Contract, Trial
 from onnxpass.runtime.feeds import Feeds, misfit
 from onnxpass.runtime.measure import nbytes
-from onnxpass.runtime.runner import Outputs, Runner
+from onnxpass.runtime.runner import Runner
 
 _BATCH_BYTES = 32 << 20
 _CASES_FOR_EXTRA_FEEDS = 2

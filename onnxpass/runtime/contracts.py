@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from onnxpass.runtime.backend import Outputs
 from onnxpass.runtime.feeds import Feeds, load_feeds, misfit
-from onnxpass.runtime.runner import Outputs, Runner
+from onnxpass.runtime.runner import Runner
 
 _FEW_FEEDS = 16
 

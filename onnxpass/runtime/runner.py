@@ -15,11 +15,13 @@ from onnxpass.ir.module import Module
 from onnxpass.ir.types import type_from_proto
 from onnxpass.model import Model
 from onnxpass.runtime import generate, worker
-from onnxpass.runtime.backend import ONNXRUNTIME, LoadError
-from onnxpass.runtime.backend import EndlessRunError as EndlessRunError
-from onnxpass.runtime.backend import Level as Level
-from onnxpass.runtime.backend import Outputs as Outputs
-from onnxpass.runtime.backend import Runtime as Runtime
+from onnxpass.runtime.backend import (
+    ONNXRUNTIME,
+    EndlessRunError,
+    LoadError,
+    Outputs,
+    Runtime,
+)
 from onnxpass.runtime.feeds import Feeds, ValueInfo, misfit
 from onnxpass.runtime.local import LocalSession
 from onnxpass.runtime.measure import nbytes

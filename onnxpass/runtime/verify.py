@@ -8,11 +8,7 @@ from typing import NamedTuple
 from onnxpass.errors import RunError
 from onnxpass.runtime.cases import Cases, ResultError, Run, outputs_of
 from onnxpass.runtime.compare import Tolerance
-from onnxpass.runtime.contracts import Case as Case
-from onnxpass.runtime.contracts import Contract as Contract
-from onnxpass.runtime.contracts import Criterion as Criterion
-from onnxpass.runtime.contracts import Trial as Trial
-from onnxpass.runtime.contracts import Verdict as Verdict
+from onnxpass.runtime.contracts import Case, Contract, Criterion, Trial, Verdict
 from onnxpass.runtime.feeds import Feeds
 from onnxpass.runtime.judging import Judge, is_all_nan
 from onnxpass.runtime.runner import Runner

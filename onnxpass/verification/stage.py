@@ -17,6 +17,8 @@ from onnxpass.runtime.runner import Runner
 from onnxpass.runtime.verify import Verification
 from onnxpass.verification.coverage import Coverage
 
+_MOST_MOVEMENTS = 8
+
 
 class Stage:
     """The changes since a position of the journal, and the contract that they have to keep.
@@ -123,7 +125,10 @@ class Stage:
             yield "compared with what the edit is meant to give"
         if type(contract) is not Contract and contract.criterion is None:
             with contextlib.suppress(RunError):
-                yield from self._movements(candidate)
+                movements = list(self._movements(candidate))
+                yield from movements[:_MOST_MOVEMENTS]
+                if more := len(movements[_MOST_MOVEMENTS:]):
+                    yield f"{more} more of the outputs changed"
 
     def _movements(self, candidate: Runner) -> Iterator[str]:
         """How far an edit has moved the outputs that the model had before, on the first feeds."""

@@ -21,8 +21,9 @@ from onnxpass.cli.sizes import add_size_flags
 from onnxpass.cli.transform import check_destinations
 from onnxpass.report.bench import render_benchmark
 from onnxpass.report.page import Report
+from onnxpass.runtime.backend import Level
 from onnxpass.runtime.latency import bench
-from onnxpass.runtime.runner import Clock, Level
+from onnxpass.runtime.runner import Clock
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -14,9 +14,10 @@ from onnxpass.inspection.difference.structure import Change, structural_changes
 from onnxpass.inspection.difference.values import ValueComparison, compare_values
 from onnxpass.memory import gc_paused
 from onnxpass.model import Model, Source, load
+from onnxpass.runtime.backend import Runtime
 from onnxpass.runtime.compare import Tolerance
 from onnxpass.runtime.feeds import Feeds, FeedSource, load_feeds
-from onnxpass.runtime.runner import Runner, Runtime, declared_inputs
+from onnxpass.runtime.runner import Runner, declared_inputs
 from onnxpass.runtime.worker import backend_version
 
 _RTOL_ACROSS_RUNTIMES = 1e-3

@@ -16,10 +16,11 @@ from onnxpass.inspection.difference.alignment import pair_names
 from onnxpass.ir import order
 from onnxpass.ir.graph import Value
 from onnxpass.model import Model
+from onnxpass.runtime.backend import Outputs, Runtime
 from onnxpass.runtime.compare import Tolerance, magnitudes
 from onnxpass.runtime.contracts import Contract, Trial, Verdict
 from onnxpass.runtime.feeds import Feeds, misfit
-from onnxpass.runtime.runner import Outputs, Runner, Runtime
+from onnxpass.runtime.runner import Runner
 from onnxpass.runtime.verify import Verification
 
 _ROUNDING = 2e-5

@@ -23,7 +23,7 @@ from onnxpass.ir.types import DType
 from onnxpass.memory import gc_paused
 from onnxpass.model import Model, Source, lift_model, read_source
 from onnxpass.pipeline.targets import Target
-from onnxpass.runtime.runner import Runtime
+from onnxpass.runtime.backend import Runtime
 
 __all__ = ["Fault", "check"]
 

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from onnxpass._version import FORMAT_VERSION
+from onnxpass.runtime.backend import Runtime
 from onnxpass.runtime.latency.timing import CONFIDENCE, SpeedUp
-from onnxpass.runtime.runner import Clock, Runtime
+from onnxpass.runtime.runner import Clock
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,7 @@ class Retyper:
         operands = operands_of(node, constraint)
         if old.is_float:
             arrays = (array for value in operands if (array := value.array) is not None)
-            greatest = limits(new).high
+            greatest = float(limits(new).high)
             return new.is_float and all(peak(a[np.isfinite(a)]) <= greatest for a in arrays)
         if node.is_op("Slice") and 0 not in constraint.operands:
             # A constant bound is clipped, since any large number means the same.

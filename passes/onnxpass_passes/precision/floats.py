@@ -267,10 +267,10 @@ class _SameValues(Contract):
 def _retyped(case: Case, result: Runner) -> Case:
     """The case with feeds of the result's types. Its outputs are compared in the original's."""
     feeds: dict[str, Any] = dict(case.feeds)
-    for port in result.inputs:
-        inner = getattr(port.type, "dtype", DType.FLOAT32)
-        if port.name in feeds and inner.is_float:
-            feeds[port.name] = _cast(feeds[port.name], inner.numpy)
+    for info in result.inputs:
+        inner = getattr(info.type, "dtype", DType.FLOAT32)
+        if info.name in feeds and inner.is_float:
+            feeds[info.name] = _cast(feeds[info.name], inner.numpy)
 
     def as_original(outputs: Outputs) -> Outputs:
         types = {name: a.dtype for name, a in case.expected.items() if isinstance(a, np.ndarray)}

@@ -167,7 +167,7 @@ def find_layers(model: Model) -> list[Layer]:
     weights = dict.fromkeys(
         value for node in model.graph.walk() for value in node.operands if _is_weight(value)
     )
-    layers, seen = [], Counter[str]()
+    layers, seen = list[Layer](), Counter[str]()
     for weight in weights:
         nodes, tensor = weight.users, weight.constant
         assert tensor
