@@ -30,7 +30,7 @@ from onnxpass.runtime.compare import (
     tensors_in,
 )
 from onnxpass.runtime.feeds import Feeds
-from onnxpass.runtime.runner import Runner
+from onnxpass.runtime.runner import CopyRunner, Runner
 
 # A kernel rounds many times on the way to one result, so this is more than one step.
 _JITTER = {DType.FLOAT16: 2.0**-9, DType.FLOAT32: 2.0**-20, DType.FLOAT64: 2.0**-49}
@@ -50,7 +50,7 @@ class Cause(enum.IntEnum):
     FAULT = enum.auto()
 
 
-class JitteredRunner(Runner):
+class JitteredRunner(CopyRunner):
     """Runs a model with a new random rounding error in its floats each time."""
 
     def __init__(self, original: Runner) -> None:

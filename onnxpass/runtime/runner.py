@@ -48,8 +48,7 @@ class Runner:
     ) -> None:
         self.runtime = runtime or Runtime()
         self.inputs = declared_inputs(model)
-        self.outputs = [ValueInfo(output.name, output.type) for output in model.graph.outputs]
-        self.generator = generate.FeedGenerator(model.graph)
+        self._study(model)
         self.may_be_random = not all(map(model.is_deterministic, model.graph.unordered_nodes))
         self._may_not_end = "Loop" in model.op_counts()
         self._in_process = in_process
@@ -163,6 +162,10 @@ class Runner:
         """Free the runtime's memory. The next run loads the model again."""
         self._session = self._file = None
 
+    def _study(self, model: Model) -> None:
+        self.outputs = [ValueInfo(output.name, output.type) for output in model.graph.outputs]
+        self.generator = generate.FeedGenerator(model.graph)
+
     @property
     def _seconds(self) -> float:
         return self.runtime.loop_seconds if self._may_not_end else math.inf
@@ -194,6 +197,16 @@ class Runner:
     def _path(self, expose: Sequence[str]) -> Path:
         self._file = self._snapshot.write(expose, inline=self.runtime.backend != ONNXRUNTIME)
         return self._file.path
+
+
+class CopyRunner(Runner):
+    """Runs a copy that is made for one check, and spares it the inference of all its types.
+
+    Its outputs have no types, and it generates feeds only if it is given another's `generator`.
+    """
+
+    def _study(self, model: Model) -> None:
+        self.outputs = [ValueInfo(output.name, None) for output in model.graph.outputs]
 
 
 def declared_inputs(model: Module) -> list[ValueInfo]:

@@ -21,7 +21,7 @@ from onnxpass.ir.types import Type, type_from_proto
 from onnxpass.model import Model
 from onnxpass.runtime.backend import Runtime, UnsupportedError
 from onnxpass.runtime.contracts import Contract, Trial, Verdict
-from onnxpass.runtime.runner import Runner
+from onnxpass.runtime.runner import CopyRunner, Runner
 from onnxpass.runtime.verify import Observation, Verification
 from onnxpass.verification.changes import Change, Changes, node_of, return_node
 from onnxpass.verification.parts import Part, PartFeeds
@@ -206,7 +206,8 @@ class Coverage:
             before = Runner(old.to_model(old.outputs, feeds.types), self._runtime)
         if not old.can_be_fed:
             return Verdict("verified")
-        after = Runner(new.to_model(new.outputs, feeds.types), self._runtime)
+        after = CopyRunner(new.to_model(new.outputs, feeds.types), self._runtime)
+        after.generator = before.generator
         real = [observation.feeds for observation in self._whole.observations[:2]]
         # The last attempt does without the feeds that have failed to reach the changes so far.
         usable = feeds.for_runner(before, [] if tight else real or self._whole.trial.given[:2])

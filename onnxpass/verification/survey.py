@@ -9,7 +9,7 @@ from onnxpass.errors import RunError, UsageError
 from onnxpass.ir.graph import Graph, Node, Use, Value
 from onnxpass.ir.types import Type
 from onnxpass.runtime.backend import Runtime
-from onnxpass.runtime.runner import Runner
+from onnxpass.runtime.runner import CopyRunner, Runner
 from onnxpass.runtime.verify import Observation
 from onnxpass.verification.changes import Change, node_of, return_node
 from onnxpass.verification.parts import Part
@@ -99,7 +99,7 @@ class Survey:
             probes.attach(copy, [output.value for output in copy.graph.outputs], layers)
         except UsageError:  # The opset is too old for a probe.
             return probes, None
-        return probes, Runner(copy, self._runtime)
+        return probes, CopyRunner(copy, self._runtime)
 
 
 def _with_bodies(node: Node) -> Iterator[Node]:
