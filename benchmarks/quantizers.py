@@ -1,19 +1,20 @@
 """Run one setting of onnxruntime's own quantizers: quantizers.py SETTING IN OUT SAMPLES."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 
-def dynamic(source, target, _):
+def dynamic(source, target, _, **settings):
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
-    quantize_dynamic(source, target, per_channel=True, weight_type=QuantType.QInt8)
+    quantize_dynamic(source, target, per_channel=True, weight_type=QuantType.QInt8, **settings)
 
 
-def static(source, target, samples, op_types=None):
+def static(source, target, samples, **settings):
     from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
     class Reader(CalibrationDataReader):
@@ -27,13 +28,7 @@ def static(source, target, samples, op_types=None):
         model = onnx.version_converter.convert_version(model, 13)  # For a scale by channel.
     onnx.save(model, target)
     types = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QInt8}
-    quantize_static(
-        target, target, Reader(), per_channel=True, op_types_to_quantize=op_types, **types
-    )
-
-
-def static_products(source, target, samples):
-    static(source, target, samples, ["Conv", "MatMul", "Gemm"])
+    quantize_static(target, target, Reader(), per_channel=True, **types, **settings)
 
 
 def blocks(source, target, bits):
@@ -48,7 +43,10 @@ def blocks(source, target, bits):
 SETTINGS = {
     "dynamic": dynamic,
     "static": static,
-    "static-products": static_products,
+    # Without VNNI, 8-bit weights saturate, so onnxruntime's manual advises these.
+    "dynamic-7bit": partial(dynamic, reduce_range=True),
+    "static-7bit": partial(static, reduce_range=True),
+    "static-products": partial(static, op_types_to_quantize=["Conv", "MatMul", "Gemm"]),
     "nbits-8": lambda source, target, _: blocks(source, target, 8),
     "nbits-4": lambda source, target, _: blocks(source, target, 4),
 }
