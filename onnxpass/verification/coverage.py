@@ -7,6 +7,7 @@ and comparing them on generated tensors; and on other inputs. The rest is unveri
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -32,6 +33,7 @@ _MOST_EXPLORATIONS = 32
 _QUICK_LOOKS = 2
 _MOST_PARTS = 200
 _MOST_NAMED = 3
+_DEAD_CHANNELS = "channels that no input opened were not compared"
 
 
 class _Pair(NamedTuple):
@@ -113,9 +115,10 @@ class Coverage:
         is_last: bool,
     ) -> Verdict:
         """Strike off what the runs of a part have reached, and look for inputs that reach more."""
-        survey = Survey(
-            part, types, roots, self.pending, self._runtime, self._is_trusted, not self._is_edit
+        survey_by = functools.partial(
+            Survey, part, types, roots, self.pending, self._runtime, self._is_trusted
         )
+        survey = survey_by(by_channel=not self._is_edit)
         verdict, observations = Verdict("verified"), verification.observations
         for observation in observations[: None if is_last else _QUICK_LOOKS]:
             self._strike(survey.reached(observation))
@@ -131,9 +134,26 @@ class Coverage:
                 verdict += verification.judge_also(runner, feeds)
                 for observation in observations[count:]:
                     self._strike(survey.reached(observation))
+        if explores and not self._is_edit and not survey.hopeful.isdisjoint(self.pending):
+            verdict += self._despite_dead_channels(
+                survey_by(by_channel=False), verification, runner
+            )
         runner.close()
         verification.trial.before.close()
         return verdict
+
+    def _despite_dead_channels(
+        self, survey: Survey, verification: Verification, runner: Runner
+    ) -> Verdict:
+        """Training leaves some channels dead on any input. Those that open at all are compared."""
+        first, verdict = verification.observations[0], Verdict("verified")
+        if (reached := survey.reached(first)).isdisjoint(self.pending):
+            return verdict
+        explorations = runner.generator.explorations(first.feeds)
+        for feeds in itertools.islice(explorations, _MOST_EXPLORATIONS):
+            verdict += verification.judge_also(runner, feeds)
+        self._strike(reached)
+        return verdict + Verdict("verified", notes=(_DEAD_CHANNELS,))
 
     def _is_trusted(self, use: Use) -> bool:
         """Whether a step, or a gate that has no probe, is taken to be open.
@@ -224,6 +244,7 @@ class Coverage:
             verdict += self._observe(new, feeds.types, roots, verification, after, tight)
             if verdict.status == "verified":
                 notes = ("some changes were compared alone",) if len(self.pending) < count else ()
+                notes += tuple(note for note in verdict.notes if note == _DEAD_CHANNELS)
                 return Verdict("verified", verdict.error, notes=notes, runs=verdict.runs)
         if verdict.status == "unverified" or not pairs[0].is_certain:
             return Verdict("verified")

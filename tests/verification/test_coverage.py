@@ -61,6 +61,23 @@ def test_a_wrong_weight_in_a_dead_channel():
     assert verdict_of(text, spoil, weights).status == "failed"
 
 
+@pytest.mark.parametrize(("factor", "status"), [(1, "verified"), (2, "failed")])
+def test_a_layer_of_another_rank_with_a_channel_that_never_opens(factor, status):
+    text = "g (float[N, 4] x) => (float[N, 3] y) { h = Gemm(x, w, bias)  y = Relu(h) }"
+    w, bias = np.float32([[1, 0, 1]] * 4), np.float32([9, -1, -30])
+
+    def lifted(b, h):
+        rows = b.Unsqueeze(h.producer.operands[0], axes=[0])
+        moved = b.Conv(
+            b.Transpose(rows, perm=[0, 2, 1]),
+            (w * [1, 1, factor]).T[..., None].astype(w.dtype),
+            bias,
+        )
+        return b.Transpose(b.Squeeze(b.Relu(moved), axes=[0]))  # fmt: skip
+
+    assert verdict_of(text, Rebuild("y", lifted), {"w": w, "bias": bias}).status == status
+
+
 def test_a_change_whose_operand_is_always_empty_is_compared_on_generated_tensors():
     text = model_text(
         "keep = Greater(x, high)  m = Neg(x)  c = Compress(m, keep)  s = Mul(c, k)  y = Neg(s)"
