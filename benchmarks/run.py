@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-import chart
 import measure
 import peers
 
@@ -112,13 +111,6 @@ def latency(corpus, args):
             del sessions
     for title, table in tables.items():
         print_speed_ups(title, table, ["onnxpass", *others])
-    means = {
-        name: {tool: statistics.geometric_mean(ratios) for tool, ratios in by_tool.items()}
-        for name, by_tool in next(iter(tables.values())).items()
-    }
-    ours = {name: by_tool.pop("onnxpass") for name, by_tool in means.items()}
-    best = {name: max(by_tool.values()) for name, by_tool in means.items()}
-    (args.work / "latency.svg").write_text(chart.draw(ours, best))
 
 
 def print_speed_ups(title, table, tools):

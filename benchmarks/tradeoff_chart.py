@@ -3,7 +3,7 @@
 import math
 from html import escape
 
-_LEFT, _TOP, _WIDTH, _HEIGHT = 50, 54, 660, 300
+_LEFT, _TOP, _WIDTH, _HEIGHT = 50, 68, 660, 300
 _LEAST, _MOST = 0.002, 1.5
 _OURS, _PEER = "#2563eb", "#9ca3af"
 
@@ -32,7 +32,7 @@ def draw(ours, stock, budget):
         f'{budget} &#160; <tspan fill="{_PEER}">&#9679;</tspan> onnxruntime\'s quantizers on the '
         "same models, a dot for each setting</text>",
         f'<path d="M{_LEFT} {_TOP}H{x(budget)}V{y(1)}H{_LEFT}z" fill="#eff6ff"/>',
-        f'<text x="{_LEFT + 6}" y="{_TOP + 15}" fill="{_OURS}">faster, and within budget</text>',
+        f'<text x="{_LEFT}" y="{_TOP - 5}" fill="{_OURS}">faster, and within budget</text>',
         f'<text x="{_LEFT + _WIDTH / 2}" y="{y(0) + 36}" text-anchor="middle">'
         "error: RMS difference over the output's standard deviation</text>",
     ]
