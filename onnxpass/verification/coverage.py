@@ -243,9 +243,9 @@ class Coverage:
             )
             verdict += self._observe(new, feeds.types, roots, verification, after, tight)
             if verdict.status == "verified":
-                notes = ("some changes were compared alone",) if len(self.pending) < count else ()
-                notes += tuple(note for note in verdict.notes if note == _DEAD_CHANNELS)
-                return Verdict("verified", verdict.error, notes=notes, runs=verdict.runs)
+                notes = ["some changes were compared alone"] if len(self.pending) < count else []
+                notes += (note for note in verdict.notes if note == _DEAD_CHANNELS)
+                return Verdict("verified", verdict.error, notes=tuple(notes), runs=verdict.runs)
         if verdict.status == "unverified" or not pairs[0].is_certain:
             return Verdict("verified")
         return replace(verdict, reason=_in_model_terms(verdict.reason, roots))
