@@ -33,7 +33,7 @@ def op_types(runner):
 def tuned(monkeypatch, ratios, pipeline='optimize(target="onnxruntime")', model=None, **options):
     """`ratios` gives the speed-ups from the op types that a rewrite adds."""
 
-    def race(self, old, new, for_win=True):
+    def race(self, old, new, for_win=True, patience=1):
         found = ratios(op_types(new) - op_types(old))
         return Gain(found, (0.0,) * len(found))
 
@@ -146,7 +146,7 @@ def test_what_the_profile_shows_cannot_pay_is_not_timed(with_plugin):
 def test_the_threads_are_the_users(monkeypatch, pipeline, given, used):
     seen = set()
 
-    def race(self, old, new, for_win=True):
+    def race(self, old, new, for_win=True, patience=1):
         seen.update([old.runtime.threads, new.runtime.threads])
         return Gain.none(2)
 
@@ -174,7 +174,7 @@ class Pretend:
         pass
 
 
-def races(monkeypatch, speed_ups, noise, count):
+def races(monkeypatch, speed_ups, noise, count, patience=1):
     """The gains of `count` races, with outliers among the noise, and the rounds that each took."""
     rng, rounds = np.random.default_rng(0), itertools.count()
 
@@ -187,7 +187,7 @@ def races(monkeypatch, speed_ups, noise, count):
     gains = []
     for _ in range(count // 5):
         racer = Racer([{"set": 0}, {"set": 1}])
-        gains += [racer.race(old, new) for _ in range(5)]
+        gains += [racer.race(old, new, patience=patience) for _ in range(5)]
     return gains, next(rounds) / count
 
 
@@ -204,6 +204,15 @@ def test_a_real_gain_wins_in_few_rounds(monkeypatch, speed_ups, noise):
     gains, rounds = races(monkeypatch, speed_ups, noise, 100)
     assert sum(gain.is_win for gain in gains) >= 92
     assert rounds < 10
+
+
+def test_patience_finds_a_gain_in_much_noise_and_invents_none(monkeypatch):
+    hasty, patient, tied = (
+        sum(gain.is_win for gain in races(monkeypatch, (speed_up,) * 2, 0.1, 100, patience)[0])
+        for speed_up, patience in ((1.1, 1), (1.1, 4), (1, 4))
+    )
+    assert hasty + 20 < patient
+    assert tied <= 2
 
 
 def test_a_race_needs_no_fine_cpu_clock(monkeypatch):

@@ -101,13 +101,14 @@ class Racer:
         self._noise: list[list[float]] = [[] for _ in feeds]
         self._warm: weakref.WeakSet[Runner] = weakref.WeakSet()
 
-    def race(self, old: Runner, new: Runner, *, for_win: bool = True) -> Gain:
+    def race(self, old: Runner, new: Runner, *, for_win: bool = True, patience: int = 1) -> Gain:
         """How much faster `new` is than `old`, each in its own runtime.
 
         Args:
             old: One model.
             new: The other.
             for_win: Whether a win is to be proven, or only a loss to be ruled out.
+            patience: How many times as long as usual a race may stay open.
 
         Raises:
             RunError: One of them does not run.
@@ -117,7 +118,7 @@ class Racer:
         samples = [_Samples() for _ in self._feeds]
         for index in range(len(samples)):
             self._sample(old, new, index, samples[index])
-        while (chosen := self._next(samples, for_win)) is not None:
+        while (chosen := self._next(samples, for_win, patience)) is not None:
             self._sample(old, new, chosen, samples[chosen])
         gain = self._gain(samples)
         for noise, own in zip(self._noise, samples, strict=True):
@@ -156,15 +157,15 @@ class Racer:
             errors.append(doubt * typical / math.sqrt(len(own.logs)))
         return Gain(tuple(ratios), tuple(errors))
 
-    def _next(self, samples: Sequence[_Samples], for_win: bool) -> int | None:
+    def _next(self, samples: Sequence[_Samples], for_win: bool, patience: int) -> int | None:
         """The feeds to time next, or None if the race is over."""
         gain = self._gain(samples)
         in_doubt = _in_doubt(gain, [len(own.logs) for own in samples], for_win)
         slowest = max(own.round_seconds for own in samples)
-        patience = max(_PATIENCE_SECONDS, _PATIENCE_ROUNDS * slowest)
+        seconds = patience * max(_PATIENCE_SECONDS, _PATIENCE_ROUNDS * slowest)
         if gain.mean >= _LARGE_GAIN:
-            patience *= 2
-        if sum(own.round_seconds * len(own.logs) for own in samples) >= patience:
+            seconds *= 2
+        if sum(own.round_seconds * len(own.logs) for own in samples) >= seconds:
             return None
 
         def worth(index: int) -> float:
@@ -172,7 +173,8 @@ class Racer:
             own = samples[index]
             return gain.errors[index] ** 2 / (len(own.logs) + 1) / own.round_seconds
 
-        open_feeds = (index for index in in_doubt if len(samples[index].logs) < _MOST_SAMPLES)
+        most = patience * _MOST_SAMPLES
+        open_feeds = (index for index in in_doubt if len(samples[index].logs) < most)
         return max(open_feeds, key=worth, default=None)
 
 

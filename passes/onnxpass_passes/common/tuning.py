@@ -45,6 +45,8 @@ class Choice:
     """The speed-up over the model as it was."""
     passes: list[Pass] = field(default_factory=list)
     """Running these gives the chosen model."""
+    promising: list[Pass] = field(default_factory=list)
+    """The chosen candidates, and among them those that seemed faster but did not clearly win."""
     log: list[str] = field(default_factory=list)
     """A line on each rewrite that applied."""
 
@@ -104,9 +106,12 @@ class Tuner:
         self._verifier = Verifier.of(original, judged, criterion)
         self._racer = Racer(self.feeds)
 
-    def race(self, old: Runner, new: Runner) -> Gain:
-        """How much faster `new` is, whatever its values. Raises `RunError` if either fails."""
-        return self._racer.race(old, new)
+    def race(self, old: Runner, new: Runner, *, decisive: bool = False) -> Gain:
+        """How much faster `new` is, whatever its values. Raises `RunError` if either fails.
+
+        A `decisive` race, on which a whole search rests, may take longer to outlast the noise.
+        """
+        return self._racer.race(old, new, patience=4 if decisive else 1)
 
     def search(
         self,
@@ -205,12 +210,15 @@ class Tuner:
             return False
         version = Runner(self._model, self._runtime)
         gain, so_far = self._racer.race(state.best, version), state.choice.gain
+        if gain.mean > 1 and not gain.is_loss and not gain.is_win:
+            state.choice.promising.append(candidate)
         # Small losses on one set of feeds must not add up.
         if not gain.is_win or ((so_far * gain).is_loss and not so_far.is_loss):
             log.append(f"rejected {candidate}: {gain}")
             return False
         self._check_values(version)
         state.keep(str(candidate), [candidate, *cleanup], version, gain)
+        state.choice.promising.append(candidate)
         shares.hand_on(replaced, self._model)
         return True
 
