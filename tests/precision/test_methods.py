@@ -3,15 +3,18 @@
 import json
 
 import numpy as np
+import onnx
+import onnxruntime as ort
 import pytest
 
-from onnxpass import DType
+from onnxpass import DType, PassError
 from onnxpass_passes.precision import Quantize, rounding
 from quantizing import changed, error_of, model_of, outputs_of, samples_of
 
 INT8 = ["int8", "int8_balanced", "int8_rotated"]
+STATIC = ["int8_static", "int8_rotated_static"]
 SETTINGS = {
-    **dict.fromkeys(INT8, ("speed", "onnxruntime")),
+    **dict.fromkeys([*INT8, *STATIC], ("speed", "onnxruntime")),
     **dict.fromkeys(["qdq", "qdq_balanced"], ("speed", "onnx")),
     **dict.fromkeys(["int8_weights", "int4_weights"], ("size", "onnxruntime")),
 }
@@ -60,17 +63,16 @@ def form(name, opset=18):
     return model_of(text, opset, w=weight, b=8 if len(weight) > 2 else 32), shape
 
 
-@pytest.mark.parametrize("method", ["int8", "int8_rotated", "qdq_balanced", "int8_weights"])
+@pytest.mark.parametrize(
+    "method", ["int8", "int8_rotated", "int8_static", "qdq_balanced", "int8_weights"]
+)
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_of_product(quantized, name, method):
     model, shape = form(name)
     result = quantized(model, method, samples_of(*shape))
     assert any(weight.dtype is DType.INT8 for weight in weights_of(result))
-    assert (
-        1e-4
-        < error_of(model, result, samples_of(*shape, seed=2))
-        < (0.09 if "qdq" in method else 0.02)
-    )
+    limit = 0.09 if method in ("int8_static", "qdq_balanced") else 0.02
+    assert 1e-4 < error_of(model, result, samples_of(*shape, seed=2)) < limit
 
 
 @pytest.mark.parametrize("method", INT8)
@@ -84,6 +86,74 @@ def test_a_row_depends_on_nothing_else_and_is_never_clipped(quantized, name, met
     np.testing.assert_allclose(whole[1:], alone, atol=1e-6)
     assert none.shape == (0, *whole.shape[1:])
     assert error_of(model, result, [{"x": x}, {"x": 0 * x}]) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("name", "method"), [*(("matmul", method) for method in STATIC), ("padded", "int8_static")]
+)
+def test_a_fixed_range_clips_a_far_larger_row_and_no_other(quantized, name, method):
+    model, shape = form(name, opset=11)
+    result = quantized(model, method, samples_of(*shape, count=24))
+    x = samples_of(*shape, seed=2)[0]["x"]
+    x[0] *= 10
+    whole, alone, none = outputs_of(result, [{"x": x}, {"x": x[1:]}, {"x": x[:0]}])
+    np.testing.assert_allclose(whole[1:], alone, atol=1e-6)
+    assert none.shape == (0, *whole.shape[1:])
+    assert error_of(model, result, [{"x": x[1:]}]) < 0.03 < error_of(model, result, [{"x": x[:1]}])
+
+
+def test_a_conv_with_a_computed_bias_has_no_static_form(quantized):
+    text = """g (float[N, 8, 5, 5] x) => (float[N, 8, 3, 3] y) <int64[3] axes = {0, 2, 3}> {
+        b = ReduceMean<keepdims=0>(x, axes)  y = Conv(x, w, b) }"""
+    with pytest.raises(PassError, match="does not suit"):
+        quantized(model_of(text, w=(8, 8, 3, 3)), "int8_static", samples_of(2, 8, 5, 5))
+
+
+@pytest.mark.parametrize("method", ["int8_static", "qdq"])
+def test_a_bias_that_dwarfs_its_weights_does_not_overflow(quantized, method):
+    weights = np.random.default_rng(0).normal(0, 0.1, (8, 16, 3, 3)).astype("f")
+    weights[0] *= 1e-9
+    model, samples = (
+        model_of(conv("group=1"), w=weights, b=np.ones(8, "f")),
+        samples_of(2, 16, 6, 6),
+    )
+    [y] = outputs_of(quantized(model, method, samples), samples[:1])
+    np.testing.assert_allclose(y[:, 0], 1, atol=0.05)
+
+
+RESIDUAL = """g (float[N, 8, 6, 6] x) => (float[N, 8, 6, 6] y) {
+    a = Conv<pads=[1, 1, 1, 1]>(x, u)  r = Relu(a)  c = Conv<pads=[1, 1, 1, 1]>(r, v)
+    s = Add(c, x)  t = Relu(s)  d = Conv<pads=[1, 1, 1, 1]>(t, w)  y = Mul(d, t) }"""
+
+
+@pytest.mark.parametrize("method", ["int8_static", "qdq"])
+@pytest.mark.parametrize(("layers", "sums"), [("uvw", 1), ("vw", 0), ("uv", 0)])
+def test_a_residual_sum_stays_in_8_bits_between_quantized_convs(
+    quantized, tmp_path, method, layers, sums
+):
+    model = model_of(RESIDUAL, **dict.fromkeys("uvw", (8, 8, 3, 3)))
+    result = quantized(model, method, samples_of(4, 8, 6, 6, count=24), layers)
+    assert error_of(model, result, samples_of(4, 8, 6, 6, seed=2)) < 0.06
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    ort.InferenceSession(result.to_proto().SerializeToString(), options)
+    kernels = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
+    assert (kernels.count("QLinearConv"), kernels.count("QLinearAdd")) == (len(layers), sums)
+
+
+@pytest.mark.parametrize("channels", [3, 16])
+def test_a_static_conv_does_not_saturate_on_a_bright_input(quantized, channels):
+    """Only a CPU without VNNI can fail the comparison of values."""
+    weights = np.random.default_rng(0).uniform(-0.2, 1, (16, channels, 3, 3)).astype("f")
+    model = model_of(conv("group=1", f"N, {channels}, 3, 3", "N, 16, 1, 1"), w=weights, b=16)
+    brightest = {"x": np.full((1, channels, 3, 3), 1.1, "f")}
+    samples = [{"x": np.abs(feeds["x"]).clip(0.9, 1)} for feeds in samples_of(1, channels, 3, 3)]
+    result = quantized(model, "int8_static", samples)
+    [rounded] = [w.array.astype(int) for w in weights_of(result)]
+    rows = rounded.transpose(0, 2, 3, 1).reshape(16, -1)
+    assert 255 * np.abs(rows[:, :-1:2] + rows[:, 1::2]).max() < 2**15
+    np.testing.assert_allclose(*(outputs_of(m, [brightest]) for m in (result, model)), rtol=0.03)
 
 
 def test_balancing_and_rotating_tame_outliers(quantized):
@@ -137,7 +207,7 @@ def test_stored_weights(quantized, method, limit, target):
         assert target == "onnxruntime" or not any(node.domain for node in result.walk())
 
 
-@pytest.mark.parametrize("method", ["int8_rotated", "int8_weights"])
+@pytest.mark.parametrize("method", ["int8_rotated", "int8_static", "int8_weights"])
 def test_a_shared_weight_is_stored_once(quantized, method):
     text = (
         "g (float[N, 48] x) => (float[N, 48] y) { a = MatMul(x, w) t = Tanh(a) y = MatMul(t, w) }"

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import onnxpass
+from networks import encoder, tokens
 from onnxpass import FileError, PassError, UsageError
 from onnxpass_passes.common.racing import Gain, Racer
-from onnxpass_passes.precision import Quantize, samples
-from onnxpass_passes.precision.options import LayerTimer, Option
+from onnxpass_passes.precision import Quantize, planner, samples
+from onnxpass_passes.precision.options import LayerTimer, Option, _Timing
 from onnxpass_passes.precision.search import Ladder
 from quantizing import changed, error_of, model_of, samples_of
 
@@ -32,9 +33,9 @@ def clock(monkeypatch):
     """No test depends on the machine: each method saves less than the one before, and races win."""
 
     def savings(self, layer, seen, encodings):
-        return {name: 1e-6 * (3 - index) for index, name in enumerate(encodings)}
+        return _Timing(1e-5, {name: 1e-6 * (5 - index) for index, name in enumerate(encodings)})
 
-    def race(self, old, new, for_win=True):
+    def race(self, old, new, **_):
         return Gain((speed_up[0],) * len(self._feeds), (0.0,) * len(self._feeds))
 
     speed_up = [2.0]
@@ -46,8 +47,8 @@ def clock(monkeypatch):
 @pytest.mark.parametrize(
     ("goal", "target", "max_error", "loud", "quiet"),
     [
-        ("speed", "onnxruntime", 0.05, "int8", "int8"),
-        ("speed", "onnxruntime", 0.003, None, "int8"),
+        ("speed", "onnxruntime", 0.05, "int8_static", "int8_static"),
+        ("speed", "onnxruntime", 0.003, None, "int8_static"),
         ("speed", "onnx", 0.003, None, "qdq"),
         ("size", "onnxruntime", 0.3, "int4_weights", "int4_weights"),
         ("size", "onnxruntime", 0.02, "int8_weights", "int4_weights"),
@@ -99,6 +100,51 @@ def test_held_out_samples_veto_a_plan_that_only_suits_the_others(monkeypatch):
     assert run.result.verdict.metrics["worst_sample"] > 8
 
 
+def test_a_slower_method_is_tried_only_where_the_faster_one_does_harm(monkeypatch):
+    probed, errors_alone = [], planner.errors_alone
+
+    def spy(model, encodings, *arguments):
+        probed.extend(layer.name for layer in encodings)
+        return errors_alone(model, encodings, *arguments)
+
+    monkeypatch.setattr(planner, "errors_alone", spy)
+    run = changed(branches(), Quantize(max_error=0.008), SAMPLES)
+    assert (probed.count("loud"), probed.count("quiet")) == (5, 1)
+    assert methods_of(run)["quiet"] == "int8_static"
+    assert all(
+        1 < tried["estimated_gain"] <= 2 for tried in run.result.records["quantize"]["attempts"]
+    )
+
+
+@pytest.mark.parametrize("head", ["t = Transpose(w) y = MatMul(h, t)", "y = Gemm<transB=1>(h, w)"])
+def test_a_product_that_reads_an_embedding_table_is_quantized_or_stays_tied(head):
+    text = f"""g (int64[N] x) => (float[N, 200] y) {{
+        e = Gather(w, x)  p = MatMul(e, quiet)  s = Mul(p, k)  h = Add(e, s)  {head} }}"""
+    model = model_of(text, w=(200, 64), quiet=(64, 64), k=np.array(0.02, "f"))
+    feeds = [{"x": row} for row in np.random.default_rng(0).integers(0, 200, (20, 40))]
+    for max_error, products in ((0.05, 2), (0.002, 1)):
+        result = changed(model, Quantize(max_error=max_error), feeds[:16]).model
+        assert result.op_counts()["com.microsoft.MatMulIntegerToFloat"] == products
+        assert error_of(model, result, feeds[16:]) < max_error
+        tables = [v for v in result.graph.initializers if v.constant.nbytes == 200 * 64 * 4]
+        assert len(tables) == 1
+
+
+@pytest.mark.parametrize(("speed_up", "is_used"), [(1.01, True), (0.99, False)])
+def test_a_rewrite_that_nearly_won_in_float_runs_before_quantizing(
+    monkeypatch, tmp_path, speed_up, is_used
+):
+    def race(self, old, new, patience=1, **_):
+        return Gain((2 if patience > 1 else speed_up,), (0.0,))
+
+    monkeypatch.setattr(Racer, "race", race)
+    feeds = [tokens(ids) for ids in np.random.default_rng(0).integers(1, 9, (16, 2, 6))]
+    changed(encoder(), Quantize(max_error=0.1, save_plan=tmp_path / "plan.json"), feeds)
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    assert plan["methods"]
+    assert any("attention" in name and "fuse(" not in name for name in plan["passes"]) == is_used
+
+
 def test_near_duplicates_share_a_group():
     random = np.random.default_rng(0)
     sketches = [*random.normal(size=(7, 64))] * 2 + random.normal(0, 0.1, (14, 64))
@@ -129,20 +175,20 @@ def test_options():
     run = changed(
         branches(), 'quantize(exclude=["lo*"], metric="kl")', iter(SAMPLES), max_error=0.01
     )
-    assert methods_of(run) == {"loud": None, "quiet": "int8"}
+    assert methods_of(run) == {"loud": None, "quiet": "int8_static"}
 
     def largest(expected, actual):
         return np.abs(expected - actual).max()
 
     run = changed(branches(), Quantize(max_error=0.003, metric=largest), SAMPLES)
-    assert methods_of(run) == {"loud": None, "quiet": "int8"}
+    assert methods_of(run) == {"loud": None, "quiet": "int8_static"}
     assert "largest" in run.notes
 
 
 def test_a_model_with_only_labels_is_judged_by_agreement():
     text = "g (float[N, 64] x) => (int64[N, 1] y) { a = MatMul(x, w) y = ArgMax<axis=1>(a) }"
     run = changed(model_of(text, w=(64, 32)), Quantize(max_error=0.1), samples_of(64, 64))
-    assert methods_of(run) == {"w": "int8"}
+    assert methods_of(run) == {"w": "int8_static"}
     assert 0 < run.result.verdict.error < 0.1
 
 

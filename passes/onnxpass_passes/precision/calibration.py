@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from onnxpass import Array, Model, Runtime, Value
+from onnxpass import Array, Model, Runtime
 from onnxpass_passes.precision.layers import Layer, Window
 from onnxpass_passes.precision.rounding import Moments
 from onnxpass_passes.precision.samples import Samples
@@ -17,6 +17,7 @@ CHANNEL_GROUP = 32
 """Blocks of channels hold whole groups of this size, so that a rotation stays within a block."""
 _BLOCK_ROWS = 512
 _PATCHES_PER_RUN = 512
+_LARGEST_ROWS = 128
 
 
 class Statistics:
@@ -30,6 +31,8 @@ class Statistics:
         self.low, self.high = np.zeros((2, channels), np.float32)
         """Each channel's range, which includes 0."""
         self.result_range = 0.0, 0.0
+        self.largest_rows: Array = np.zeros((0, channels), np.float32)
+        """The rows of a MatMul's input that are longest."""
         step = max(_BLOCK_ROWS // window.taps // CHANNEL_GROUP, 1) * CHANNEL_GROUP
         self.blocks = [slice(i, min(i + step, channels)) for i in range(0, channels, step)]
         """Channels whose correlations are kept. All of them together would take too long."""
@@ -39,6 +42,16 @@ class Statistics:
         self._products = [np.zeros((size, size), np.float32) for size in sizes]
         self._random = np.random.default_rng(0)
 
+    def add_extremes(self, x: Array) -> None:
+        """Take in how far one input of the layer reaches."""
+        x = self.window.channels_last(x)
+        others = tuple(range(x.ndim - 1))
+        self.low = np.minimum(self.low, x.min(others, initial=0))
+        self.high = np.maximum(self.high, x.max(others, initial=0))
+        if not self.window.kernel:
+            rows = np.concatenate([self.largest_rows, x.reshape(-1, x.shape[-1])])
+            self.largest_rows = rows[np.einsum("rc,rc->r", rows, rows).argsort()[-_LARGEST_ROWS:]]
+
     def add(self, x: Array) -> None:
         """Take in one input of the layer."""
         if not x.size:
@@ -46,15 +59,9 @@ class Statistics:
         self.calls_per_sample += 1 / self._samples
         if not self.example.size:
             self.example = x
-        x = self.window.channels_last(x)
-        others = tuple(range(x.ndim - 1))
-        self.low, self.high = (
-            np.minimum(self.low, x.min(others)),
-            np.maximum(self.high, x.max(others)),
-        )
         if not self.is_usable:
             return
-        patches = self._some_patches(x)
+        patches = self._some_patches(self.window.channels_last(x))
         self.count += len(patches)
         self._sum += patches.sum(0)
         for block, total in zip(self.blocks, self._products, strict=True):
@@ -112,31 +119,31 @@ def calibrate(
     samples: Samples,
     runtime: Runtime,
     progress: Callable[[str, int, int], None],
-    *,
-    with_results: bool = False,
 ) -> dict[Layer, Statistics]:
     """The statistics of those products among `layers` that ran on the samples.
 
-    The first sample and its near duplicates are set aside to give the examples. Weights are fitted
-    to the other samples, on which they would look better than they are.
+    The first sample gives the examples. It and its near duplicates count only for the ranges:
+    weights are fitted to the other samples, on which they would look better than they are.
     """
-    example, samples = next(iter(samples)), samples.unlike_first()
+    fitted = samples.unlike_first()
     found = {
-        layer: Statistics(layer.channels, layer.window, samples) for layer in layers if layer.window
+        layer: Statistics(layer.channels, layer.window, fitted) for layer in layers if layer.window
     }
-    readers = [(reader, found[layer]) for layer in found for reader in layer.readers]
-    takers: list[tuple[Value, Callable[[Array], None]]]
-    takers = [(reader.input, seen.add) for reader, seen in readers]
-    if with_results:
-        takers += [(reader.results[0], seen.add_result) for reader, seen in readers]
-    tracer = Tracer(model, [value for value, _ in takers], runtime)
-    for done, case in enumerate(samples):
+    inputs = [(reader.input, found[layer]) for layer in found for reader in layer.readers]
+    convs = (layer for layer, seen in found.items() if seen.window.kernel)
+    results = [(reader.results[0], found[layer]) for layer in convs for reader in layer.readers]
+    tracer = Tracer(model, [value for value, _ in inputs + results], runtime)
+    for done, (member, case) in enumerate(zip(samples.members, samples, strict=True)):
         progress("calibrating", done, len(samples))
         arrays = tracer.run(case.feeds)
-        for value, take in takers:
-            for array in arrays.get(value, ()):
-                take(array)
-    arrays = tracer.run(example.feeds)
-    for reader, seen in readers:
-        seen.example = next((x for x in arrays.get(reader.input, ()) if x.size), seen.example)
+        for value, seen in inputs:
+            for x in arrays.get(value, ()):
+                seen.add_extremes(x)
+                if member in fitted.members:
+                    seen.add(x)
+                elif not seen.example.size:
+                    seen.example = x
+        for value, seen in results:
+            for y in arrays.get(value, ()):
+                seen.add_result(y)
     return {layer: seen for layer, seen in found.items() if seen.is_usable}

@@ -7,8 +7,9 @@ first be evened out, by steps whose inverse goes into the weights. *Balancing* d
 channel and multiplies its weights. *Rotating* multiplies groups of channels by a Hadamard matrix,
 which spreads (8, 0, 0, 0) to (4, 4, 4, 4).
 
-The input's scale is worked out at run time, for each row of a MatMul and each image of a Conv. So
-nothing is ever clipped, and no row depends on its batch.
+The input's scale is worked out at run time, for each row of a MatMul and each image of a Conv, so
+that nothing is clipped. Or else a MatMul has a fixed one, which saves five nodes. Either way no row
+depends on its batch.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from onnxpass import Array, Builder, DType, Graph, Tensor, Value
 from onnxpass_passes.precision import rounding
 from onnxpass_passes.precision.calibration import CHANNEL_GROUP, Statistics
 from onnxpass_passes.precision.layers import Layer, Reader, Window
+from onnxpass_passes.precision.qdq import Range
 
 CONTRIB = "com.microsoft"
 _SMALLEST_ROTATION = 8
@@ -42,6 +44,8 @@ class Int8Product:
     weight_scales: Tensor
     offset: Array | None
     """What the float layer makes of `mean`."""
+    fixed: Range | None = None
+    """The range of all the rows of a MatMul, if they do not each get their own."""
 
     def build(self, b: Builder, reader: Reader) -> list[Value]:
         x, bias, offset = reader.input, reader.bias, self.offset
@@ -49,7 +53,12 @@ class Int8Product:
             array = np.broadcast_to(array, self.weight_scales.shape)
             bias, offset = None, array if offset is None else array + offset
         if not (rank := len(self.window.kernel)):
-            y = self._by_row(b, self._evened(b, x, x.rank), offset)
+            x = self._evened(b, x, x.rank)
+            y = (
+                self._at_once(b, x, self.fixed, offset)
+                if self.fixed
+                else self._by_row(b, x, offset)
+            )
             return [b.Add(y, bias) if bias else y]
         images = b.Transpose(x, perm=[0, *range(2, rank + 2), 1])
         y = self._by_image(b, images, x.shape[0] if x.shape else None, offset)
@@ -67,6 +76,11 @@ class Int8Product:
             groups = b.Reshape(x, [*kept, channels // size, size])
             x = b.Reshape(b.MatMul(groups, self.rotation), [*kept, channels])
         return x
+
+    def _at_once(self, b: Builder, x: Value, fixed: Range, offset: Array | None) -> Value:
+        scales = fixed.scale, self.weight_scales
+        inputs = fixed.quantize(b, x), self.weights, *scales, fixed.zero_point, None, offset
+        return b.op("MatMulIntegerToFloat", *inputs, domain=CONTRIB)
 
     def _by_row(self, b: Builder, x: Value, offset: Array | None) -> Value:
         """Each row is divided by its peak, which then becomes the largest uint8."""
@@ -115,10 +129,7 @@ class Int8Product:
 def encode(
     layer: Layer, seen: Statistics, *, portable: bool, balanced: bool = False, rotated: bool = False
 ) -> Int8Product | None:
-    """A product in int8, unless it cannot be rotated as asked. Rotating needs balancing.
-
-    With `portable`, no sum overflows on a CPU without VNNI, which costs about half a bit.
-    """
+    """A product in int8, unless it cannot be rotated as asked. Rotating needs balancing."""
     window, inputs = seen.window, [reader.input for reader in layer.readers]
     size = math.gcd(layer.channels, CHANNEL_GROUP)
     if rotated and (size < _SMALLEST_ROTATION or not all(x.rank for x in inputs)):
@@ -146,8 +157,19 @@ def encode(
         zero_point = 0
     else:
         zero_point = _best_zero_point(seen.example * balance.array if balance else seen.example)
-    weights, scales = map(Tensor, _round(matrix, moments, window.taps, portable))
-    return Int8Product(window, mean, balance, rotation, zero_point, weights, scales, offset)
+    rounded, scales = rounding.round_for_kernel(matrix, moments, window.taps, portable=portable)
+    weights = Tensor(rounding.by_tap(rounded, window.taps))
+    return Int8Product(window, mean, balance, rotation, zero_point, weights, Tensor(scales), offset)
+
+
+def with_fixed_range(product: Int8Product, seen: Statistics) -> Int8Product:
+    """A MatMul whose rows all have one scale, from the largest that calibration saw."""
+    x = seen.largest_rows if product.rotation else np.stack([seen.low, seen.high])
+    x = x - product.mean.array if product.mean else x
+    x = x * product.balance.array if product.balance else x
+    if product.rotation:
+        x = x.reshape(-1, product.rotation.shape[0]) @ product.rotation.array
+    return replace(product, fixed=Range.of(float(x.min(initial=0)), float(x.max(initial=0))))
 
 
 def _returning(b: Builder, value: Value) -> Graph:
@@ -172,21 +194,3 @@ def _hadamard(size: int) -> Array:
     # Without the signs, all that the channels have in common would gather in the first one.
     signs = np.random.RandomState(0).choice([-1, 1], (size, 1))
     return np.asarray(signs * matrix / math.sqrt(size), np.float32)
-
-
-def _round(
-    matrix: Array, moments: rounding.Moments, taps: int, portable: bool
-) -> tuple[Array, Array]:
-    """The weights as int8, with their rows in the order of a patch, and each column's scale."""
-
-    def by_tap(rows: Array) -> Array:
-        return rows.reshape(-1, taps, rows.shape[1]).transpose(1, 0, 2).reshape(rows.shape)
-
-    scales = np.abs(matrix).max(0) / 127
-    if portable:
-        scales = np.maximum(scales, rounding.pair_scales(by_tap(matrix)))
-    scales = rounding.positive(scales)
-    weights = by_tap(rounding.round_weights(matrix, scales, moments, -127, 127))
-    if portable:
-        rounding.limit_pairs(weights)
-    return weights, scales

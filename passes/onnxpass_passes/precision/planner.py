@@ -10,8 +10,15 @@ from typing import TypeVar
 
 from onnxpass import Context, ErrorBudget, Model, RunError, Runner, Runtime, Verdict
 from onnxpass_passes.precision.calibration import Statistics
-from onnxpass_passes.precision.layers import Layer, replace_layers
-from onnxpass_passes.precision.options import LayerTimer, Method, Option, clock_of, size_options
+from onnxpass_passes.precision.layers import Layer
+from onnxpass_passes.precision.options import (
+    LayerTimer,
+    Method,
+    Option,
+    apply,
+    clock_of,
+    size_options,
+)
 from onnxpass_passes.precision.samples import Samples
 from onnxpass_passes.precision.search import Ladder
 from onnxpass_passes.precision.sensitivity import errors_alone
@@ -23,6 +30,8 @@ T = TypeVar("T")
 _SENSITIVITY_SECONDS, _SENSITIVITY_SAMPLES = 20, (1, 6)
 _PLAN_SECONDS, _PLAN_SAMPLES = 1.5, (3, 64)
 _USUAL_MARGIN = 1.4
+_SLIGHT = 0.5
+"""Of the budget: what the errors of all the layers would come to, if each were slight."""
 
 _LEAST_PROMISE = 0.03
 """Of the time. Layers that together save less than this by themselves win no race in the model."""
@@ -60,15 +69,15 @@ class Planner:
         seconds = statistics.median(whole.time(typical, clock, warm=bool(n)) for n in range(3))
         whole.close()
         self.seen = seen
-        self._find_options(layers, methods, whole.nbytes)
+        timer = LayerTimer(methods, self.runtime, whole.nbytes)
+        self._find_options(layers, timer)
+        # Layers that were timed by themselves may add up to more than the whole model takes.
+        total = whole.nbytes if self.goal == "size" else max(seconds, timer.float_seconds)
         most = sum(max((o.saving for o in own), default=0) for own in self.options.values())
         if self.goal == "speed" and most < _LEAST_PROMISE * seconds:
             self.options = {layer: [] for layer in self.options}
         self._measure_errors(methods, seconds)
         ladder = Ladder(self.errors)
-        total = whole.nbytes if self.goal == "size" else seconds
-        # Layers that were timed by themselves may promise more than the whole model takes.
-        total = max(total, 1.1 * ladder.savings[-1])
 
         def excess(samples: Samples, rung: int) -> float:
             plan = ladder.plan(rung)
@@ -116,13 +125,10 @@ class Planner:
             return "no fast int8 kernel"
         return "no faster in int8" if layer in self.seen else "no usable input in the samples"
 
-    def _find_options(
-        self, layers: Sequence[Layer], methods: Mapping[str, Method], weight_bytes: int
-    ) -> None:
-        timer = LayerTimer(methods, self.runtime, weight_bytes)
+    def _find_options(self, layers: Sequence[Layer], timer: LayerTimer) -> None:
         for layer in self._with_progress("quantizing layers", layers):
             if self.goal == "size":
-                self.options[layer] = size_options(layer, self.seen.get(layer), methods)
+                self.options[layer] = size_options(layer, self.seen.get(layer), timer.offered)
             else:
                 self.options[layer] = (
                     timer.options(layer, self.seen[layer]) if layer in self.seen else []
@@ -134,12 +140,14 @@ class Planner:
         count = _affordable(_SENSITIVITY_SECONDS, seconds * total, _SENSITIVITY_SAMPLES)
         samples, done = self.working.some(count), 0
         for method in methods:
-            probes = {
+            offered = {
                 layer: option
                 for layer, options in self.options.items()
                 for option in options
                 if option.method == method
             }
+            probes = {layer: o for layer, o in offered.items() if not self._is_outdone(layer, o)}
+            done += len(offered) - len(probes)
             encodings = {layer: option.encoding for layer, option in probes.items()}
             errors = errors_alone(
                 self.model, encodings, samples, self._smooth_budget(), self.runtime
@@ -149,6 +157,14 @@ class Planner:
                 self.context.progress("measuring layers", done, total)
                 if math.isfinite(error):
                     self.errors.setdefault(layer, {})[option] = error
+
+    def _is_outdone(self, layer: Layer, option: Option) -> bool:
+        """Whether another option saves as much, at an error that hardly counts."""
+        if self.budget.metric != "nrmse":  # The layers' errors are not in the budget's unit.
+            return False
+        slight = _SLIGHT * self.budget.max_error / math.sqrt(len(self.options))
+        measured = self.errors.get(layer, {}).items()
+        return any(other.saving >= option.saving and error < slight for other, error in measured)
 
     def _smooth_budget(self) -> ErrorBudget:
         """One layer seldom changes a class, so layers are ranked by the floats that they change."""
@@ -160,7 +176,7 @@ class Planner:
     def _judge(self, plan: Mapping[Layer, Option], samples: Samples) -> Verdict:
         checkpoint = self.model.checkpoint()
         try:
-            replace_layers({layer: option.encoding for layer, option in plan.items()})
+            apply(self.model, {layer: option.encoding for layer, option in plan.items()})
             return samples.judge(Runner(self.model, self.runtime), self.budget)
         except RunError as error:
             self.context.warn(f"a plan was dropped, because it does not run: {error}")

@@ -34,11 +34,12 @@ from onnxpass_passes.common.tuning import Tuner
 from onnxpass_passes.fuse import Fuse
 from onnxpass_passes.precision import options
 from onnxpass_passes.precision.calibration import Statistics, calibrate
-from onnxpass_passes.precision.layers import Encoding, Layer, find_layers, replace_layers
+from onnxpass_passes.precision.layers import Encoding, Layer, find_layers
 from onnxpass_passes.precision.plan import Plan
 from onnxpass_passes.precision.planner import Planner
 from onnxpass_passes.precision.samples import BudgetContract, Samples
 from onnxpass_passes.precision.summary import LayerOutcome, Summary
+from onnxpass_passes.precision.tying import untie
 from onnxpass_passes.speed import Tune
 
 _FEWEST_SAMPLES = 8
@@ -131,6 +132,7 @@ class _Job:
     original: Runner
     working: Samples
     held_out: Samples
+    tie_again: Callable[[], None] | None = None
 
     def search(self, settings: Quantize, summary: Summary) -> Plan:
         """Leave the best model that was found, and return its plan."""
@@ -142,7 +144,8 @@ class _Job:
         choice = None
         if (settings.goal, settings.target) == ("speed", "onnxruntime"):
             choice = Tune().choose(model, context, timed)
-            lossless, prepared = choice.passes, _for_int8(choice.passes)
+            # What saved too little of the float model's time saves more of what int8 leaves.
+            lossless, prepared = choice.passes, _for_int8(choice.promising)
         plan = Plan(tuple(prepared), {}, settings.goal, settings.target, settings.portable)
         with context.tentatively():
             context.run(*lossless)
@@ -154,7 +157,7 @@ class _Job:
         planner = Planner(
             model, context, self.runtime, self.budget, plan.goal, self.working, self.held_out
         )
-        chosen = planner.choose(free, self._calibrate(free, plan), _methods(plan))
+        chosen = planner.choose(free, self._calibrate(free), _methods(plan))
         plan = replace(
             plan, methods={layer.name: option.method for layer, option in chosen.items()}
         )
@@ -166,7 +169,7 @@ class _Job:
             result = self._finish(
                 {layer: option.encoding for layer, option in chosen.items()}, summary
             )
-            gain = tuner.race(rival, result)
+            gain = tuner.race(rival, result, decisive=plan.goal == "speed")
             result.close()
             if plan.goal == "speed" and not gain.is_win:
                 summary.why_lossless = f"the plan that fits the budget is no faster ({gain})"
@@ -194,7 +197,7 @@ class _Job:
         for name in sorted(plan.methods.keys() - layers.keys()):
             hint = did_you_mean(name, layers)
             raise PassError(f"the plan is for another model: this has no layer {name!r}.{hint}")
-        seen = self._calibrate([layers[name] for name in plan.methods], plan)
+        seen = self._calibrate([layers[name] for name in plan.methods])
         encodings = {}
         for name, method in plan.methods.items():
             layer = layers[name]
@@ -223,17 +226,16 @@ class _Job:
         self.context.run(*plan.passes)
         if plan.goal == "speed":
             require_opset(self.model, self.context, 11, "DynamicQuantizeLinear needs it")
+            self.tie_again = untie(self.model)
         return find_layers(self.model)
 
-    def _calibrate(self, layers: Sequence[Layer], plan: Plan) -> dict[Layer, Statistics]:
-        is_qdq = (plan.goal, plan.target) == ("speed", "onnx")
-        progress = self.context.progress
-        return calibrate(
-            self.model, layers, self.working, self.runtime, progress, with_results=is_qdq
-        )
+    def _calibrate(self, layers: Sequence[Layer]) -> dict[Layer, Statistics]:
+        return calibrate(self.model, layers, self.working, self.runtime, self.context.progress)
 
     def _finish(self, encodings: Mapping[Layer, Encoding], summary: Summary) -> Runner:
-        replace_layers(encodings)
+        options.apply(self.model, encodings)
+        if self.tie_again:
+            self.tie_again()
         self.context.run(Simplify())
         result = Runner(self.model, self.runtime)
         summary.metrics = dict(self.held_out.judge(result, self.budget).metrics)

@@ -80,21 +80,30 @@ def round_weights(
     return rounded
 
 
-def pair_scales(matrix: Array) -> Array:
-    """For each column, the least scale at which neighbouring rows add up to the pair limit."""
-    first, second = _pairs(matrix)
-    return np.asarray(np.abs(first + second).max(0, initial=0) / _PAIR_LIMIT)
+def round_for_kernel(
+    matrix: Array, moments: Moments, taps: int, *, portable: bool, least_scales: Array | float = 0
+) -> tuple[Array, Array]:
+    """The weights in int8 for onnxruntime's kernels, and each column's scale.
+
+    With `portable`, no sum overflows on a CPU without VNNI, which costs about half a bit.
+    """
+    order = by_tap(np.arange(len(matrix))[:, None], taps).ravel()
+    first, second = order[: len(order) - 1 : 2], order[1::2]
+    scales = np.abs(matrix).max(0) / 127
+    if portable:
+        pairs = np.abs(matrix[first] + matrix[second]).max(0, initial=0)
+        scales = np.maximum(scales, pairs / _PAIR_LIMIT)
+    scales = positive(np.maximum(scales, least_scales))
+    rounded = round_weights(matrix, scales, moments, -127, 127)
+    if portable:  # Rounding has pushed a few pairs over the limit.
+        sums = rounded[first].astype(np.int16) + rounded[second]
+        rounded[first] -= (sums - sums.clip(-_PAIR_LIMIT, _PAIR_LIMIT)).astype(np.int8)
+    return rounded, scales
 
 
-def limit_pairs(rounded: Array) -> None:
-    """Mend, in place, the few pairs that rounding has pushed over the limit."""
-    first, second = _pairs(rounded)
-    sums = first.astype(np.int16) + second
-    first -= (sums - sums.clip(-_PAIR_LIMIT, _PAIR_LIMIT)).astype(np.int8)
-
-
-def _pairs(matrix: Array) -> tuple[Array, Array]:
-    return matrix[: len(matrix) - 1 : 2], matrix[1::2]
+def by_tap(rows: Array, taps: int) -> Array:
+    """Rows that are ordered by channel, in the order of a patch, as the kernels read them."""
+    return rows.reshape(-1, taps, rows.shape[1]).transpose(1, 0, 2).reshape(rows.shape)
 
 
 def _feedback(moments: Array, count: int) -> Array:

@@ -20,7 +20,7 @@ class LayerOutcome:
     reason: str | None
     """Why it stays in float, if it has no method."""
     sensitivity: float | None = None
-    """The nrmse if this layer alone is quantized, by its most careful method."""
+    """The nrmse if this layer alone is quantized, by the most careful method that was tried."""
 
 
 @dataclass(frozen=True)
