@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,8 @@ from onnxpass_passes.precision.ranges import unsafe_values
 from onnxpass_passes.precision.samples import BudgetContract, Samples
 from onnxpass_passes.precision.summary import describe_errors, some_names
 from onnxpass_passes.precision.uniform import make_float32
+
+T = TypeVar("T")
 
 _DEFAULT_BUDGETS = {DType.FLOAT16: 0.01, DType.BFLOAT16: 0.05}
 _STRETCHES = 24
@@ -162,10 +164,15 @@ class _Narrowing:
             if (tensor := value.constant) and tensor.dtype is DType.FLOAT32
             if value not in self.unsafe and narrow.isdisjoint(value.users)
         }
-        least = max(_LEAST_SHARE * _weight_bytes(everyone), _LEAST_BYTES)
-        weights = sorted(
-            (v for v in sizes if sizes[v] > least), key=sizes.__getitem__, reverse=True
-        )
+        total = _weight_bytes(everyone)
+        large = (v for v in sizes if sizes[v] > max(_LEAST_SHARE * total, _LEAST_BYTES))
+        weights = [
+            weight
+            for group in _stretches(sorted(large, key=sizes.__getitem__, reverse=True))
+            # The weight may be just what made its node sensitive, and then saves too little.
+            if self._share_of_budget(group) <= sum(map(sizes.__getitem__, group)) / total
+            for weight in group
+        ]
         while weights:
             checkpoint = self.model.checkpoint()
             mixed.store_narrow(weights, self.dtype)
@@ -176,18 +183,20 @@ class _Narrowing:
             weights = weights[: len(weights) // 2]
         return verdict
 
+    def _share_of_budget(self, weights: list[Value]) -> float:
+        """What storing only these weights narrow takes. Squared errors add."""
+        with self.context.tentatively():
+            mixed.store_narrow(weights, self.dtype)
+            runner = Runner(self.model, self.runtime)
+        return (self.samples.judge(runner, self.budget).error / self.budget.max_error) ** 2
+
     def _ranked_stretches(self, nodes: list[Node]) -> list[tuple[float, list[Node]]]:
         """Runs of neighbouring nodes with their squared errors. The last is best kept wide."""
-        length, probes, found = -(-len(nodes) // _STRETCHES) or 1, self.samples.some(_PROBES), []
-        for start in range(0, len(nodes), length):
-            self.context.progress("measuring nodes", start, len(nodes))
-            stretch = nodes[start : start + length]
-            found.append(
-                (
-                    probes.judge(self._emulation(stretch, whole=False), self.budget).error ** 2,
-                    stretch,
-                )
-            )
+        stretches, probes, found = _stretches(nodes), self.samples.some(_PROBES), []
+        for done, stretch in enumerate(stretches):
+            self.context.progress("measuring nodes", done, len(stretches))
+            error = probes.judge(self._emulation(stretch, whole=False), self.budget).error
+            found.append((error**2, stretch))
         floor = _weight_bytes(nodes) / _STRETCHES / 4 + 1
         return sorted(found, key=lambda item: item[0] / (_weight_bytes(item[1]) + floor))
 
@@ -285,6 +294,12 @@ def _cast(data: Any, dtype: Any) -> Any:
         return [_cast(item, dtype) for item in data]
     is_float = isinstance(data, np.ndarray | np.generic) and "float" in data.dtype.name
     return data.astype(dtype) if is_float else data
+
+
+def _stretches(items: list[T]) -> list[list[T]]:
+    """Runs of neighbours, few enough to measure each."""
+    length = -(-len(items) // _STRETCHES) or 1
+    return [items[start : start + length] for start in range(0, len(items), length)]
 
 
 def _weight_bytes(nodes: Iterable[Node]) -> int:
