@@ -139,3 +139,13 @@ def test_the_weights_of_a_float32_node_are_still_stored_narrow():
     assert set(types_by_op(result).values()) == {"float32"}
     assert {weight.dtype for weight in result.graph.initializers} == {DType.FLOAT16}
     assert 0 < error_of(mlp(), result, samples) < 0.002
+
+
+@pytest.mark.parametrize(("max_error", "small"), [(0.01, DType.FLOAT16), (0.0005, DType.FLOAT32)])
+def test_a_weight_is_stored_narrow_only_if_its_bytes_are_worth_its_error(max_error, small):
+    text = "g (float[N, 32] x) => (float[N, 1024] y) { a = MatMul(x, w) y = MatMul(a, v) }"
+    samples = [{"x": feeds["x"] * 1e6} for feeds in samples_of(4, 32)]
+    model = model_of(text, w=(32, 32), v=(32, 1024))
+    result = changed(model, ConvertFloats(max_error=max_error), samples).model
+    types = {weight.shape: weight.dtype for weight in result.graph.initializers}
+    assert types == {(32, 32): small, (32, 1024): DType.FLOAT16}

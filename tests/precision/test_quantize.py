@@ -11,7 +11,7 @@ from onnxpass import FileError, PassError, UsageError
 from onnxpass_passes.common.racing import Gain, Racer
 from onnxpass_passes.precision import Quantize, planner, samples
 from onnxpass_passes.precision.options import LayerTimer, Option, _Timing
-from onnxpass_passes.precision.search import Ladder
+from onnxpass_passes.precision.search import Ladder, Margin
 from quantizing import changed, error_of, model_of, samples_of
 
 # The branch through `quiet` hardly reaches the output.
@@ -100,12 +100,14 @@ def test_held_out_samples_veto_a_plan_that_only_suits_the_others(monkeypatch):
     assert run.result.verdict.metrics["worst_sample"] > 8
 
 
-def test_a_slower_method_is_tried_only_where_the_faster_one_does_harm(monkeypatch):
+@pytest.mark.parametrize("understated", [1, 20])
+def test_a_slower_method_is_tried_only_where_the_faster_one_does_harm(monkeypatch, understated):
+    """That holds too where the layers do more harm together than their own errors foretell."""
     probed, errors_alone = [], planner.errors_alone
 
     def spy(model, encodings, *arguments):
         probed.extend(layer.name for layer in encodings)
-        return errors_alone(model, encodings, *arguments)
+        return (error / understated for error in errors_alone(model, encodings, *arguments))
 
     monkeypatch.setattr(planner, "errors_alone", spy)
     run = changed(branches(), Quantize(max_error=0.008), SAMPLES)
@@ -114,6 +116,15 @@ def test_a_slower_method_is_tried_only_where_the_faster_one_does_harm(monkeypatc
     assert all(
         1 < tried["estimated_gain"] <= 2 for tried in run.result.records["quantize"]["attempts"]
     )
+
+
+def test_a_plan_that_seems_steady_gets_the_margin_that_the_others_needed():
+    margin = Margin(count=16)
+    margin.add(4.0, count=4)
+    assert margin.factor == pytest.approx(2)
+    for _ in range(3):
+        margin.add(1.0, count=16)
+    assert margin.factor == pytest.approx(2**0.5)
 
 
 @pytest.mark.parametrize("head", ["t = Transpose(w) y = MatMul(h, t)", "y = Gemm<transB=1>(h, w)"])

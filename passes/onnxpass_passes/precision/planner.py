@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -20,16 +20,15 @@ from onnxpass_passes.precision.options import (
     size_options,
 )
 from onnxpass_passes.precision.samples import Samples
-from onnxpass_passes.precision.search import Ladder
+from onnxpass_passes.precision.search import Ladder, Margin
 from onnxpass_passes.precision.sensitivity import errors_alone
 from onnxpass_passes.precision.summary import Attempt, LayerOutcome
 
 T = TypeVar("T")
 
 # What measuring all the options, and trying one plan, should take, and on how many samples.
-_SENSITIVITY_SECONDS, _SENSITIVITY_SAMPLES = 20, (1, 6)
+_SENSITIVITY_SECONDS, _SENSITIVITY_SAMPLES = 20, (1, 16)
 _PLAN_SECONDS, _PLAN_SAMPLES = 1.5, (3, 64)
-_USUAL_MARGIN = 1.4
 _SLIGHT = 0.5
 """Of the budget: what the errors of all the layers would come to, if each were slight."""
 
@@ -76,8 +75,11 @@ class Planner:
         most = sum(max((o.saving for o in own), default=0) for own in self.options.values())
         if self.goal == "speed" and most < _LEAST_PROMISE * seconds:
             self.options = {layer: [] for layer in self.options}
-        self._measure_errors(methods, seconds)
+        some = self.working.some(_affordable(_PLAN_SECONDS, seconds, _PLAN_SAMPLES))
+        self._measure_errors(methods, seconds, some)
         ladder = Ladder(self.errors)
+
+        margin = Margin(self.held_out.group_count)
 
         def excess(samples: Samples, rung: int) -> float:
             plan = ladder.plan(rung)
@@ -86,13 +88,13 @@ class Planner:
             if math.isfinite(bound):
                 gain, is_held_out = total / (total - ladder.savings[rung]), samples is self.held_out
                 self.attempts.append(Attempt(len(plan), gain, verdict.error, bound, is_held_out))
+                if verdict.error:
+                    margin.add(bound / verdict.error, samples.group_count)
+                    usual = margin.factor * verdict.error
+                    bound = max(bound, usual) if is_held_out else usual
             self.context.progress("trying plans", len(self.attempts), len(self.attempts) + 1)
-            if samples is not self.held_out and verdict.error:
-                # The margin is for the held-out samples to demand. Here it only saves tries.
-                bound = min(bound, _USUAL_MARGIN * verdict.error)
             return bound / self.budget.max_error
 
-        some = self.working.some(_affordable(_PLAN_SECONDS, seconds, _PLAN_SAMPLES))
         enough = _CLOSE_ENOUGH * (total - ladder.savings[-1])
         rung = ladder.climb(lambda rung: excess(some, rung), enough)
         # The held-out samples can only veto a plan, in favour of a more careful one.
@@ -134,11 +136,11 @@ class Planner:
                     timer.options(layer, self.seen[layer]) if layer in self.seen else []
                 )
 
-    def _measure_errors(self, methods: Mapping[str, Method], seconds: float) -> None:
+    def _measure_errors(self, methods: Iterable[str], seconds: float, for_plans: Samples) -> None:
         """The error at a layer says little of that at the outputs, so each option is run."""
         total = sum(map(len, self.options.values()))
         count = _affordable(_SENSITIVITY_SECONDS, seconds * total, _SENSITIVITY_SAMPLES)
-        samples, done = self.working.some(count), 0
+        samples, done, slight = self.working.some(count), 0, 0.0
         for method in methods:
             offered = {
                 layer: option
@@ -146,7 +148,13 @@ class Planner:
                 for option in options
                 if option.method == method
             }
-            probes = {layer: o for layer, o in offered.items() if not self._is_outdone(layer, o)}
+            if offered and self.errors and not slight:
+                slight = self._slight_error(for_plans)
+            probes = {
+                layer: option
+                for layer, option in offered.items()
+                if not self._is_outdone(layer, option, slight)
+            }
             done += len(offered) - len(probes)
             encodings = {layer: option.encoding for layer, option in probes.items()}
             errors = errors_alone(
@@ -158,13 +166,20 @@ class Planner:
                 if math.isfinite(error):
                     self.errors.setdefault(layer, {})[option] = error
 
-    def _is_outdone(self, layer: Layer, option: Option) -> bool:
+    def _is_outdone(self, layer: Layer, option: Option, slight: float) -> bool:
         """Whether another option saves as much, at an error that hardly counts."""
-        if self.budget.metric != "nrmse":  # The layers' errors are not in the budget's unit.
-            return False
-        slight = _SLIGHT * self.budget.max_error / math.sqrt(len(self.options))
         measured = self.errors.get(layer, {}).items()
         return any(other.saving >= option.saving and error < slight for other, error in measured)
+
+    def _slight_error(self, samples: Samples) -> float:
+        """An error of one layer so small that its slower options need no measuring.
+
+        Errors may add up faster than in squares, so a run of the boldest plan sets the scale.
+        """
+        ladder = Ladder(self.errors)
+        bound = self._judge(ladder.plan(ladder.top), samples).metrics.get("upper_bound", math.inf)
+        typical = ladder.errors[-1] / math.sqrt(len(self.errors))
+        return _SLIGHT * typical * self.budget.max_error / bound if bound else math.inf
 
     def _smooth_budget(self) -> ErrorBudget:
         """One layer seldom changes a class, so layers are ranked by the floats that they change."""

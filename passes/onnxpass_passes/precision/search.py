@@ -13,6 +13,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -45,7 +46,7 @@ class Ladder:
         self.top = len(self._steps)
         self.savings = [0.0, *itertools.accumulate(step.saving for step in self._steps)]
         squares = itertools.accumulate(step.squared_error for step in self._steps)
-        self._errors = [0.0, *map(math.sqrt, squares)]
+        self.errors = [0.0, *map(math.sqrt, squares)]
 
     def plan(self, rung: int) -> dict[Layer, Option]:
         """The option of each layer that does not stay in float."""
@@ -80,7 +81,31 @@ class Ladder:
         """The rung that would just fit, if errors were in proportion to the predicted ones."""
         if not 0 < excess < math.inf:
             return rung // 2 if excess else self.top
-        return bisect.bisect_right(self._errors, _AIM * self._errors[rung] / excess) - 1
+        return bisect.bisect_right(self.errors, _AIM * self.errors[rung] / excess) - 1
+
+
+class Margin:
+    """By what factor the upper bound of an error lies above it, pooled over the plans tried.
+
+    Some models magnify any noise on a few inputs. One plan on a dozen samples seldom shows that,
+    and one that does not then seems both accurate and steady. All the plans together do show it.
+
+    Args:
+        count: The number of independent samples that the factor is for.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._variances: list[float] = []
+
+    def add(self, factor: float, count: int) -> None:
+        """Take in one plan's factor on `count` independent samples."""
+        self._variances.append(math.log(factor) ** 2 * count / self._count)
+
+    @property
+    def factor(self) -> float:
+        """That of a typical plan."""
+        return math.exp(math.sqrt(statistics.fmean(self._variances)))
 
 
 def _steps(layer: Layer, errors: Mapping[Option, float]) -> Iterator[_Step]:
