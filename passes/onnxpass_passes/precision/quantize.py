@@ -141,7 +141,6 @@ class _Job:
         timed = list({tuple(map(np.shape, c.feeds.values())): c.feeds for c in cases}.values())
         tuner = Tuner(model, context, self.runtime, timed)
         prepared = lossless = [registry().create("optimize")]
-        choice = None
         if (settings.goal, settings.target) == ("speed", "onnxruntime"):
             choice = Tune().choose(model, context, timed)
             # What saved too little of the float model's time saves more of what int8 leaves.
@@ -173,8 +172,9 @@ class _Job:
             result.close()
             if plan.goal == "speed" and not gain.is_win:
                 summary.why_lossless = f"the plan that fits the budget is no faster ({gain})"
-        lossless_gain = choice.gain if choice else tuner.race(self.original, rival)
-        summary.speed_up = summary.lossless_speed_up = lossless_gain.mean
+        # The tuner's own figure is a product of wins, and those are lucky more often than not.
+        lossless_gain = tuner.race(self.original, rival).mean if lossless else 1.0
+        summary.speed_up = summary.lossless_speed_up = lossless_gain
         if not summary.why_lossless:
             summary.speed_up *= gain.mean
             return plan
