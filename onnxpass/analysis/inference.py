@@ -124,7 +124,8 @@ class Frame:
             except NotKnown:
                 pass
             except Exception as error:
-                error.__notes__ = [f"This happened while inferring the types of {node}."]
+                note = f"This happened while inferring the types of {node}."
+                error.__notes__ = [*getattr(error, "__notes__", ()), note]
                 raise
         return infer_without_rule(site)
 

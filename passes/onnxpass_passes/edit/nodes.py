@@ -14,13 +14,18 @@ def chosen_nodes(
     """As `find_nodes`, and tells the user of such ops in functions, which edits do not reach."""
     reachable = {node.op_type for node in model.graph.walk()}
     inside = {node.op_type for f in model.called_functions() for node in f.graph.walk()}
-    advice = "Run inline_functions first."
     for op_type in op_types:
         if matching(op_type, inside):
-            if not matching(op_type, reachable):
-                raise UsageError(f"{op_type} is found only inside functions. {advice}")
-            context.warn(f"{op_type} stays as it is inside functions. {advice}")
+            tell_of_functions(context, op_type, also_outside=bool(matching(op_type, reachable)))
     return find_nodes(model, names, op_types)
+
+
+def tell_of_functions(context: Context, what: str, *, also_outside: bool) -> None:
+    """Warn that an edit leaves `what` inside functions. Raises `UsageError` if it leaves it all."""
+    advice = "Run inline_functions first."
+    if not also_outside:
+        raise UsageError(f"{what} is found only inside functions. {advice}")
+    context.warn(f"{what} stays as it is inside functions. {advice}")
 
 
 def results_in_use(node: Node) -> list[Value]:

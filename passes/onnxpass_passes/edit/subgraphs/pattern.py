@@ -35,7 +35,7 @@ from onnxpass_passes.common.lookup import Lookup
 from onnxpass_passes.edit.expression import Expression, operators
 from onnxpass_passes.edit.expression.emitter import Operand, as_array, with_implied_settings
 from onnxpass_passes.edit.expression.syntax import domain_of, tensor_name
-from onnxpass_passes.edit.nodes import results_in_use
+from onnxpass_passes.edit.nodes import results_in_use, tell_of_functions
 
 # The terms of a sum or product are tried in every grouping.
 _MOST_TERMS = 8
@@ -115,13 +115,11 @@ class TextPattern:
             with context.tentatively():
                 context.run(InlineFunctions())
                 context.apply([finder], once=True)
-        text, advice = self._expression.quote(), "Run inline_functions first."
+        text = self._expression.quote()
         if not found:
             raise UsageError(f"nothing matches {text}. {self._misses(finder)}")
-        if not reachable:
-            raise UsageError(f"{text} is found only inside functions. {advice}")
         if len(reachable) < len(found):
-            context.warn(f"{text} stays as it is inside functions. {advice}")
+            tell_of_functions(context, text, also_outside=bool(reachable))
         return reachable
 
     def _misses(self, finder: Rule) -> str:
