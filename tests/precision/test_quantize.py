@@ -40,6 +40,7 @@ def clock(monkeypatch):
 
     speed_up = [2.0]
     monkeypatch.setattr(LayerTimer, "_time", savings)
+    monkeypatch.setattr(onnxpass.Runner, "time", lambda *_, **__: 2e-5)
     monkeypatch.setattr(Racer, "race", race)
     return speed_up
 
