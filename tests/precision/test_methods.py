@@ -16,7 +16,7 @@ STATIC = ["int8_static", "int8_rotated_static"]
 SETTINGS = {
     **dict.fromkeys([*INT8, *STATIC], ("speed", "onnxruntime")),
     **dict.fromkeys(["qdq", "qdq_balanced"], ("speed", "onnx")),
-    **dict.fromkeys(["int8_weights", "int4_weights"], ("size", "onnxruntime")),
+    **dict.fromkeys(["int16_weights", "int8_weights", "int4_weights"], ("size", "onnxruntime")),
 }
 DENSE = "g (float[N, S, 64] x) => (float[N, S, 32] y) { p = MatMul(x, w) y = Add(p, b) }"
 
@@ -194,16 +194,16 @@ def test_error_feedback_beats_plain_rounding():
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "onnx"])
-@pytest.mark.parametrize(("method", "limit"), [("int8_weights", 0.01), ("int4_weights", 0.13)])
-def test_stored_weights(quantized, method, limit, target):
+@pytest.mark.parametrize(("bits", "limit"), [(16, 4e-5), (8, 0.01), (4, 0.13)])
+def test_stored_weights(quantized, bits, limit, target):
     random = np.random.default_rng(0)
     table = model_of("g (int64[N] x) => (float[N, 64] y) { y = Gather(w, x) }", 21, w=(50, 64))
     cases = [(table, [{"x": random.integers(-50, 50, 9)} for _ in range(8)])]
     cases += [(m, samples_of(*shape)) for m, shape in (form("matmul", 21), form("gemm", 21))]
     for model, samples in cases:
-        result = quantized(model, method, samples, target=target)
+        result = quantized(model, f"int{bits}_weights", samples, target=target)
         assert limit / 4 < error_of(model, result, samples) < limit
-        assert max(w.nbytes for w in weights_of(result)) <= weights_of(model)[0].nbytes / 4
+        assert max(w.nbytes for w in weights_of(result)) <= weights_of(model)[0].size * bits / 8
         assert target == "onnxruntime" or not any(node.domain for node in result.walk())
 
 

@@ -53,6 +53,7 @@ def clock(monkeypatch):
         ("speed", "onnx", 0.003, None, "qdq"),
         ("size", "onnxruntime", 0.3, "int4_weights", "int4_weights"),
         ("size", "onnxruntime", 0.02, "int8_weights", "int4_weights"),
+        ("size", "onnxruntime", 0.003, "int16_weights", "int4_weights"),
         ("size", "onnx", 0.003, None, "int8_weights"),
     ],
 )

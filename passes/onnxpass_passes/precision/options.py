@@ -49,7 +49,11 @@ class Option:
 def methods(goal: str, *, standard: bool, portable: bool) -> dict[str, Method]:
     """By name, the methods for a goal. `standard` ones need no op of onnxruntime's own."""
     if goal == "size":
-        stored = {"int8_weights": storage.encode_int8, "int4_weights": storage.encode_int4}
+        stored = {
+            "int8_weights": storage.encode_int8,
+            "int4_weights": storage.encode_int4,
+            "int16_weights": storage.encode_int16,
+        }
         return {
             name: functools.cache(functools.partial(encode, standard=standard))
             for name, encode in stored.items()

@@ -63,7 +63,7 @@ class Quantize(Edit):
     max_error: float | None = None
     """The budget, such as 0.02. By default, the one given for the whole run."""
     goal: Literal["speed", "size"] = "speed"
-    """With size, only weights are quantized, embedding tables included, to 8 or 4 bits."""
+    """With size, only weights are quantized, embedding tables included, to 4, 8 or 16 bits."""
     metric: str | Callable[[Array, Array], float] = "nrmse"
     """nrmse (the RMS difference over the original's standard deviation), top1, kl, or your own."""
     outputs: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""Weights that are stored in 8 or 4 bits, while all the arithmetic stays as precise as it was."""
+"""Weights that are stored in 16, 8 or 4 bits, while all arithmetic stays as precise as it was."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxpass import Builder, DType, Tensor, Value
+from onnxpass import Array, Builder, DType, Tensor, Value
 from onnxpass_passes.precision import rounding
 from onnxpass_passes.precision.calibration import Statistics
 from onnxpass_passes.precision.int8 import CONTRIB
 from onnxpass_passes.precision.layers import Layer, Reader
 
 _BLOCK = 32
-_BLOCKED_QDQ_OPSET = 21
+_NEWER_QDQ_OPSET = 21
+"""From here on, DequantizeLinear takes blocks, int4 and int16."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class _Dequantized(StoredWeight):
         return b.DequantizeLinear(*inputs, **settings)
 
 
-class _Int8Table(StoredWeight):
+class _Table(StoredWeight):
     def build(self, b: Builder, reader: Reader) -> list[Value]:
         indices = reader.node.operands[1]
         rows = b.Cast(b.Gather(self.integers, indices), to=DType.FLOAT32)
@@ -80,11 +81,24 @@ def encode_int8(layer: Layer, seen: Statistics | None, *, standard: bool) -> Sto
     matrix = layer.matrix()
     scales = rounding.positive(np.abs(matrix).max(0) / 127)
     rounded = rounding.round_weights(matrix, scales, seen.moments() if seen else None, -127, 127)
+    return _by_channel(layer, rounded, scales, standard=standard)
+
+
+def encode_int16(layer: Layer, seen: Statistics | None, *, standard: bool) -> StoredWeight | None:
+    """For a weight that int8 harms too much. It is as small as float16, and finer."""
+    if standard and layer.weight.graph.opsets[""] < _NEWER_QDQ_OPSET:
+        return None
+    matrix = layer.matrix()
+    scales = rounding.positive(np.abs(matrix).max(0) / np.iinfo(np.int16).max)
+    return _by_channel(layer, np.rint(matrix / scales).astype(np.int16), scales, standard=standard)
+
+
+def _by_channel(layer: Layer, rounded: Array, scales: Array, *, standard: bool) -> StoredWeight:
     integers = Tensor(layer.unflattened(rounded))
     if standard and not layer.is_table:
         return _Dequantized(layer.tensor, integers, Tensor(scales), layer.output_axis)
     trailing = [1] * (len(integers.shape) - 1 - layer.output_axis)
-    kind = _Int8Table if layer.is_table else StoredWeight
+    kind = _Table if layer.is_table else StoredWeight
     return kind(layer.tensor, integers, Tensor(scales.reshape(-1, *trailing)))
 
 
@@ -94,7 +108,7 @@ def encode_int4(layer: Layer, seen: Statistics | None, *, standard: bool) -> Sto
     outputs = layer.tensor.shape[layer.output_axis]
     if not is_matrix or layer.tensor.size // outputs % _BLOCK:
         return None
-    if standard and layer.weight.graph.opsets[""] < _BLOCKED_QDQ_OPSET:
+    if standard and layer.weight.graph.opsets[""] < _NEWER_QDQ_OPSET:
         return None
     matrix = layer.matrix()
     blocks = matrix.reshape(-1, _BLOCK, outputs)
